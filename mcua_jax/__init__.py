@@ -1,0 +1,30 @@
+"""MCUa and 3E-Net in JAX. Each command of `mcua` is one function here."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mcua_jax.errors import UserError as UserError
+    from mcua_jax.pipelines.audit import audit as audit
+    from mcua_jax.pipelines.calibrate import calibrate as calibrate
+    from mcua_jax.pipelines.evaluate import evaluate as evaluate
+    from mcua_jax.pipelines.explain import explain as explain
+    from mcua_jax.pipelines.predict import predict as predict
+    from mcua_jax.pipelines.slide import classify_slide as classify_slide
+    from mcua_jax.pipelines.train import train as train
+    from mcua_jax.presets import load_config as load_config
+
+# Imported on first use, so that `--help` and `eval` do not wait for JAX.
+_HOMES = {
+    "UserError": "errors",
+    "load_config": "presets",
+    "classify_slide": "pipelines.slide",
+    **{name: f"pipelines.{name}" for name in ("audit", "calibrate", "evaluate", "explain", "predict", "train")},
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

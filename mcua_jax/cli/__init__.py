@@ -1,0 +1,1 @@
+"""Flags and printing. Nothing else imports this package."""

@@ -1,0 +1,97 @@
+"""The `mcua` command: picks a subcommand, parses its flags, and turns failures into a line or two."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+
+from mcua_jax.cli.commands import COMMANDS, Command, Invocation
+from mcua_jax.errors import UserError
+
+_HELP = ("--help", "-h", "help")
+_OVERRIDE = "--config."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 0 on success, 1 on a mistake or an unreadable image, and 130 when stopped by a signal."""
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in _HELP:
+        print(_overview())
+        return 0
+    log, handler = logging.getLogger("mcua_jax"), logging.StreamHandler()
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+    # XLA and Orbax narrate their start-up; their errors still show.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if name not in COMMANDS:
+            raise UserError(f"There is no command {name!r}. Choose from {', '.join(COMMANDS)}.")
+        return _run(name, COMMANDS[name], arguments)
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+    except OSError as error:
+        print(
+            f"Error: {error.filename or name}: {error.strerror or error}. Mend that and run it again.", file=sys.stderr
+        )
+    except KeyboardInterrupt:
+        print("Stopped. The same command resumes the run." if name == "train" else "Stopped.", file=sys.stderr)
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler)
+    return 1
+
+
+def _run(name: str, command: Command, arguments: list[str]) -> int:
+    values = flags.FlagValues()
+    for flag in command.flags:
+        flag.define(flag.name, flag.default, flag.help, flag_values=values)
+    if set(arguments) & set(_HELP[:2]):
+        print(_help(name, command))
+        return 0
+    arguments, overrides = _take_overrides(arguments) if name == "train" else (arguments, {})
+    try:
+        _, *inputs = values([name, *arguments])
+    except flags.Error as error:
+        raise UserError(f"{str(error).rstrip('.')}. See `mcua {name} --help`.") from error
+    if missing := [flag.name for flag in command.flags if flag.required and not values[flag.name].value]:
+        raise UserError(f"`mcua {name}` needs --{missing[0]}, as in: {command.example}")
+    if bool(inputs) != bool(command.inputs):
+        problem = f"needs {command.inputs}" if command.inputs else f"takes flags only, not {inputs[0]!r}"
+        raise UserError(f"`mcua {name}` {problem}, as in: {command.example}")
+    options: dict[str, Any] = values.flag_values_dict()
+    for plugin in options.pop("plugin", None) or ():
+        from mcua_jax.presets import run_python_file
+
+        run_python_file(plugin)
+    return command.run(Invocation(options, inputs, overrides))
+
+
+def _take_overrides(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Separates `--config.FIELD=VALUE`, whose fields depend on the config, from the fixed flags."""
+    rest, overrides, stream = [], {}, iter(arguments)
+    for argument in stream:
+        if argument.startswith(_OVERRIDE):
+            field, has_value, value = argument.removeprefix(_OVERRIDE).partition("=")
+            overrides[field] = value if has_value else next(stream, "")
+        else:
+            rest.append(argument)
+    return rest, overrides
+
+
+def _overview() -> str:
+    lines = [f"  {name:<10} {command.summary}" for name, command in COMMANDS.items()]
+    return "\n".join(["Usage: mcua COMMAND [flags]", "", *lines, "", "`mcua COMMAND --help` lists a command's flags."])
+
+
+def _help(name: str, command: Command) -> str:
+    lines = [f"Usage: mcua {name} [flags] {command.inputs}".rstrip(), "", command.summary, ""]
+    for flag in command.flags:
+        note = " Required." if flag.required else f" Default: {flag.default}." if flag.default else ""
+        lines.append(f"  --{flag.name:<14} {flag.help}{note}")
+    return "\n".join([*lines, "", f"Example: {command.example}"])

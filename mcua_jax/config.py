@@ -1,0 +1,149 @@
+"""Every setting of a run, frozen and validated. docs/configuration.md explains each one."""
+
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from mcua_jax.errors import UserError
+from mcua_jax.patterns import PATTERNS
+from mcua_jax.tiling import Size, grid_shape, scaled_size
+
+_STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+FolderName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Member:
+    """A context network over stated patch tuples, or over the pattern called `name` if none are stated."""
+
+    name: str
+    tuples: tuple[tuple[NonNegativeInt, ...], ...] = ()
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Branch:
+    """A backbone at one scale, and its members."""
+
+    name: FolderName
+    architecture: str
+    weights: str
+    members: Annotated[tuple[Member, ...], Field(min_length=1)]
+    size: tuple[PositiveInt, PositiveInt] | None = None
+    short_side: PositiveInt = 336
+    keep_aspect: bool = True
+    patch: PositiveInt = 224
+    train_stride: PositiveInt = 28
+    vote_stride: PositiveInt = 112
+    context_stride: PositiveInt = 112
+    trained_blocks: NonNegativeInt | Literal["all"] = 1
+    pooled_depths: Annotated[tuple[Annotated[float, Field(gt=0, le=1)], ...], Field(min_length=1)] = (1.0,)
+    input_statistics: tuple[tuple[float, float, float], tuple[PositiveFloat, PositiveFloat, PositiveFloat]] | None = (
+        None
+    )
+
+    @property
+    def frame(self) -> Size:
+        """The size that images are scaled to, once `resolve` has settled it."""
+        if self.size is None:
+            raise ValueError(f"branch {self.name} has no size yet: call resolve first")
+        return self.size
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Optimisation:
+    """How one stage trains. `steps`, when set, replaces `epochs`."""
+
+    epochs: PositiveFloat = 5
+    steps: NonNegativeInt | None = None
+    batch_size: PositiveInt = 32
+    learning_rate: PositiveFloat = 1e-4
+    schedule: Literal["constant", "cosine"] = "constant"
+    weight_decay: NonNegativeFloat = 0
+    label_smoothing: Fraction = 0
+    clip_norm: PositiveFloat | None = None
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Finetune(Optimisation):
+    """The first stage. A branch with no trained blocks fits only a `probe` to its frozen features."""
+
+    frozen_norm: Literal["batch", "fixed"] = "fixed"
+    head_rate_factor: PositiveFloat = 1
+    probe: Literal["ridge", "svm"] = "ridge"
+    probe_penalty: PositiveFloat = 0.3
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Context(Optimisation):
+    """The second stage."""
+
+    epochs: PositiveFloat = 10
+    batch_size: PositiveInt = 8
+    network: Literal["planes", "compact"] = "compact"
+    width: PositiveInt = 64
+    dropout: Fraction = 0.7
+    clean_views: Annotated[int, Field(ge=1, le=8)] = 4
+    augmented_views: NonNegativeInt = 4
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Gate:
+    """How logits become a class or a referral. The first sampler decides; the others are compared with it."""
+
+    samplers: Annotated[tuple[FolderName, ...], Field(min_length=1)] = ("mc_dropout",)
+    samples: PositiveInt = 50
+    score: str = "std"
+    combiner: str = "hard_gate"
+    target_referral: Fraction = 0.1
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Config:
+    """A whole experiment."""
+
+    name: FolderName
+    branches: Annotated[tuple[Branch, ...], Field(min_length=1)]
+    finetune: Finetune = Field(default_factory=Finetune)
+    context: Context = Field(default_factory=Context)
+    gate: Gate = Field(default_factory=Gate)
+    augmentation: Literal["colour", "stain"] = "stain"
+    test_views: Annotated[int, Field(ge=1, le=8)] = 1
+    balance_classes: bool = True
+    folds: Annotated[int, Field(ge=2)] = 5
+    split: Literal["patient", "image"] = "patient"
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    magnification: Literal["40", "100", "200", "400", "all"] = "40"
+    microns_per_pixel: PositiveFloat | None = None
+    cache_gb: NonNegativeFloat = 20
+    checkpoint_seconds: NonNegativeFloat = 120
+
+
+def resolve(config: Config, image_size: Size) -> Config:
+    """Settles each branch's size and each member's tuples for training images of `image_size`."""
+    if len({branch.name for branch in config.branches}) < len(config.branches):
+        raise UserError("Two branches have the same name. Give each its own.")
+    return replace(config, branches=tuple(_resolve_branch(branch, image_size) for branch in config.branches))
+
+
+def _resolve_branch(branch: Branch, image_size: Size) -> Branch:
+    size = branch.size or scaled_size(image_size, branch.short_side, branch.patch, branch.context_stride)
+    if min(size) < branch.patch:
+        raise UserError(f"Branch {branch.name}: size {size} is smaller than its patch. Raise size or lower patch.")
+    rows, columns = grid = grid_shape(size, branch.patch, branch.context_stride, branch.keep_aspect)
+    members = [Member(member.name, member.tuples or PATTERNS[member.name](grid)) for member in branch.members]
+    # A small image has no room for the larger patterns, and then their members drop out.
+    members = [member for member in members if member.tuples]
+    if not members:
+        raise UserError(f"Branch {branch.name}: no member fits a {rows}x{columns} grid. Add the pattern 'whole'.")
+    for member in members:
+        lengths = {len(group) for group in member.tuples}
+        if len(lengths) > 1 or 0 in lengths or max(map(max, member.tuples)) >= rows * columns:
+            raise UserError(
+                f"Member {member.name} of {branch.name} needs tuples of one length on a {rows}x{columns} grid. "
+                "Change its tuples, or the branch's size or context_stride."
+            )
+    return replace(branch, size=size, members=tuple(members))

@@ -1,0 +1,82 @@
+"""A labelled set of images, whatever it came from."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from jaxtyping import Int
+
+from mcua_jax.errors import UserError, first_few
+
+# A file, or a function that returns an encoded image.
+ImageSource = Path | Callable[[], IO[bytes]]
+_SIDES = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
+    ("val", "valid", "validation"), "validation"
+)
+
+
+@dataclass(frozen=True)
+class Example:
+    """`patient` is empty when unknown. `side` is empty, `train`, `validation` or `test`."""
+
+    path: str
+    source: ImageSource
+    label: str
+    patient: str = ""
+    side: str = ""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    examples: tuple[Example, ...]
+    microns_per_pixel: float | None = None
+    synthetic: bool = False
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """One name for each label, however it was capitalised or spaced: its most common spelling."""
+        names: dict[str, str] = {}
+        counts = Counter(example.label for example in self.examples)
+        for label in sorted(counts, key=lambda label: (-counts[label], label)):
+            names.setdefault(name_key(label), label)
+        return tuple(names[key] for key in sorted(names, key=natural_order))
+
+    def labels(self, classes: Sequence[str]) -> Int[np.ndarray, " image"]:
+        index = {name_key(name): number for number, name in enumerate(classes)}
+        if unknown := sorted({e.label for e in self.examples if name_key(e.label) not in index}):
+            raise UserError(
+                f"{self.name} has labels that the model lacks: {first_few(unknown)}. Its classes: {', '.join(classes)}."
+            )
+        return np.array([index[name_key(example.label)] for example in self.examples], np.int32)
+
+    @property
+    def test_side(self) -> np.ndarray:
+        """Marks a given split's test images. Validation images stand in if there are none, and train otherwise."""
+        sides = np.array([example.side for example in self.examples])
+        return sides == ("test" if "test" in sides else "validation")
+
+
+def name_key(name: str) -> str:
+    """Equal for labels or patients that differ only by case, spaces or Unicode form."""
+    return "".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def natural_order(name: str) -> list[str | int]:
+    """Sorts `grade 2` before `grade 10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def side_named(name: str) -> str | None:
+    return _SIDES.get(name_key(name))
+
+
+def number_patients(patients: Iterable[str]) -> Int[np.ndarray, " image"]:
+    """Numbers the patients from 0. An image with no patient gets a number of its own."""
+    numbers: dict[str | int, int] = {}
+    return np.array([numbers.setdefault(name_key(name) or row, len(numbers)) for row, name in enumerate(patients)], int)

@@ -1,0 +1,64 @@
+"""Finding images in folders, and reading labels off the folder names."""
+
+import os
+from pathlib import Path
+
+from mcua_jax.data.dataset import Example, side_named
+from mcua_jax.data.images import SLIDE_SUFFIXES
+from mcua_jax.errors import UserError, first_few
+from mcua_jax.progress import log
+
+_READABLE = {".tif", ".tiff", ".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".jp2", ".ppm", ".avif"}
+# Formats that we cannot read are listed too, so that they are refused by name and not passed over.
+_IMAGE_SUFFIXES = _READABLE | SLIDE_SUFFIXES | {".heic", ".czi", ".nd2", ".lif", ".dcm", ".jxl", ".vsi"}
+_SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", ".ds_store", "__macosx", "@eadir", "$recycle.bin"}
+
+
+def find_images(root: Path) -> list[Path]:
+    """Every image below `root`, in name order. Anything else is named in the log, unless a system left it."""
+    images, others = [], []
+    for folder, subfolders, files in os.walk(root, onerror=_refuse, followlinks=True):
+        here = Path(folder)
+        others += [here / name for name in subfolders if name.startswith(".") and not _is_stray(name)]
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if not (name.startswith(".") or _is_stray(name) or here.resolve().is_relative_to((here / name).resolve()))
+        ]
+        for path in (here / name for name in files if not _is_stray(name)):
+            (images if path.suffix.lower() in _IMAGE_SUFFIXES else others).append(path)
+    if others:
+        names = first_few(sorted(path.relative_to(root).as_posix() for path in others))
+        log.warning(f"Passed over in {root}, as hidden folders or files with no image extension: {names}.")
+    if not images:
+        raise UserError(f"{root} holds no images. TIFF, PNG, JPEG and BMP files are read.")
+    return sorted(images)
+
+
+def _is_stray(name: str) -> bool:
+    return name.startswith("._") or name.lower() in _SYSTEM_FILES
+
+
+def _refuse(error: OSError) -> None:
+    raise UserError(f"Cannot list {error.filename}: {error.strerror}.")
+
+
+def label_by_folder(root: Path, files: list[Path]) -> list[Example]:
+    """The class is the first folder at which the images part, below any `train` and `test` folders."""
+    folders = [file.relative_to(root).parts[:-1] for file in files]
+    # Archives often wrap everything in a folder or two.
+    while all(len(parts) > 1 for parts in folders) and len({parts[0] for parts in folders}) == 1:
+        folders = [parts[1:] for parts in folders]
+    sides = [side_named(parts[0]) if parts else None for parts in folders]
+    if any(sides):
+        if outside := [file.relative_to(root) for file, side in zip(files, sides, strict=True) if not side]:
+            raise UserError(f"{root} has split folders, and images outside them: {first_few(outside)}. Move those.")
+        folders = [parts[1:] for parts in folders]
+    if loose := [file.relative_to(root) for file, parts in zip(files, folders, strict=True) if not parts]:
+        raise UserError(
+            f"{root} has images in no class folder: {first_few(loose)}. Move them into one, or use a manifest."
+        )
+    return [
+        Example(file.relative_to(root).as_posix(), file, parts[0].strip(), side=side or "")
+        for file, parts, side in zip(files, folders, sides, strict=True)
+    ]

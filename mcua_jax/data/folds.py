@@ -1,0 +1,47 @@
+"""Cutting a data set into folds that keep patients and copies together."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Int
+
+from mcua_jax.data.dataset import number_patients
+from mcua_jax.data.duplicates import connected
+from mcua_jax.errors import UserError
+
+TEST = -1  # the fold of an image that no model trains on
+
+
+def group_images(patients: Sequence[str], copies: Int[np.ndarray, "pair 2"]) -> Int[np.ndarray, " image"]:
+    """Images share a group if a chain of common patients and copies joins them."""
+    numbers = number_patients(patients)
+    return connected(numbers.max() + 1, numbers[copies])[numbers]
+
+
+def assign_folds(
+    labels: Int[np.ndarray, " image"], groups: Int[np.ndarray, " image"], count: int, seed: int, classes: Sequence[str]
+) -> Int[np.ndarray, " image"]:
+    """Stratified folds in which no group is divided."""
+    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+
+    for label, name in enumerate(classes):
+        images, independent = np.sum(labels == label), len(np.unique(groups[labels == label]))
+        if independent < count:
+            fewer = f", or set --config.folds={independent}" if independent > 1 else ", or remove the class"
+            raise UserError(
+                f"Class {name!r} has {images} training images from {independent} patients or distinct pictures, "
+                f"and {count} folds need {count}. Add more{fewer}."
+            )
+    grouped = len(np.unique(groups)) < len(groups)
+    splitter = (StratifiedGroupKFold if grouped else StratifiedKFold)(count, shuffle=True, random_state=seed)
+    folds = np.empty(len(labels), np.int32)
+    for fold, (_, held_out) in enumerate(splitter.split(labels, labels, groups if grouped else None)):
+        folds[held_out] = fold
+    if len(np.unique(folds)) < count:
+        raise UserError(f"A few patients supply too many of the images to fill {count} folds. Lower --config.folds.")
+    return folds
+
+
+def split_name(patients: Sequence[str]) -> str:
+    """What grouping by these patients achieves: `patient`, `partial` or `image`."""
+    return "patient" if all(patients) else "partial" if any(patients) else "image"

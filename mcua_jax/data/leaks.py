@@ -1,0 +1,30 @@
+"""Ways in which images that are scored as unseen may have been seen."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from mcua_jax.data.dataset import name_key
+from mcua_jax.data.duplicates import connected
+from mcua_jax.errors import UserError, first_few
+
+
+def find_leaks(
+    paths: Sequence[str], patients: Sequence[str], copies: Int[np.ndarray, "pair 2"], unseen: Bool[np.ndarray, " image"]
+) -> list[str]:
+    """One sentence for each kind of overlap between the `unseen` images and the rest."""
+    leaks = []
+    trained_on = {name_key(patients[row]) for row in np.flatnonzero(~unseen)} - {""}
+    if shared := sorted({patients[row] for row in np.flatnonzero(unseen) if name_key(patients[row]) in trained_on}):
+        leaks.append(f"{len(shared)} patients are in both the training and the scored images: {first_few(shared)}.")
+    pictures = connected(len(paths), copies)
+    if repeated := [paths[row] for row in np.flatnonzero(unseen & np.isin(pictures, pictures[~unseen]))]:
+        leaks.append(f"{len(repeated)} scored images are copies of training images: {first_few(repeated)}.")
+    return leaks
+
+
+def refuse_leaks(leaks: Sequence[str], allowed: bool, remedy: str | None = None) -> None:
+    if leaks and not allowed:
+        remedy = remedy or "Remove them, or pass --allow_leaks to go on and stamp every output."
+        raise UserError(f"{' '.join(leaks)}\n{remedy}")

@@ -1,0 +1,49 @@
+"""TensorFlow Datasets, read through array_record so that TensorFlow is not needed."""
+
+import io
+import threading
+from functools import partial
+from typing import IO, Any
+
+from mcua_jax.data.dataset import Dataset, Example, side_named
+from mcua_jax.errors import UserError
+from mcua_jax.progress import progress
+
+
+def read_tfds(name: str) -> Dataset:
+    """Any set with one image and one class label. Its own train, validation and test splits are obeyed."""
+    try:
+        import tensorflow_datasets as tfds
+    except ImportError as error:
+        raise UserError("tfds: sources need the `tfds` extra. In the checkout: pip install '.[tfds]'") from error
+    try:
+        builder = tfds.builder(name, file_format="array_record")
+        if not builder.is_prepared():
+            builder.download_and_prepare()
+    except Exception as error:  # a set's own preparation code may raise anything
+        raise UserError(f"Could not prepare tfds:{name}: {str(error).strip().splitlines()[0]}") from error
+    image, label = builder.info.supervised_keys or ("image", "label")
+    features = builder.info.features
+    if not (
+        image in features
+        and isinstance(features[image], tfds.features.Image)
+        and label in features
+        and isinstance(features[label], tfds.features.ClassLabel)
+    ):
+        raise UserError(f"tfds:{name} is not a set of images with one class label each.")
+    splits = builder.as_data_source(decoders={image: tfds.decode.SkipDecoding()})
+    lock = threading.Lock()
+
+    def encoded(records: Any, index: int) -> IO[bytes]:
+        with lock:
+            return io.BytesIO(records[index][image])
+
+    examples = []
+    for split, records in splits.items():
+        side = side_named(split) if len(splits) > 1 else ""
+        if side is None:
+            raise UserError(f"tfds:{name} has a split called {split!r}. Only train, validation and test are known.")
+        for index in progress(range(len(records)), f"Listing {split}", len(records)):
+            class_name = features[label].int2str(int(records[index][label]))
+            examples.append(Example(f"{split}/{index}", partial(encoded, records, index), class_name, side=side))
+    return Dataset(name, tuple(examples))

@@ -1,0 +1,109 @@
+"""The hardware: which precision pays, how work spreads over devices, and how hosts keep in step.
+
+Every array between steps is replicated on all devices. Inside a step `spread` divides the batch, and the
+compiler pads and masks a batch that does not divide evenly, so results do not depend on the device count.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from mcua_jax.errors import UserError
+from mcua_jax.files import cache_folder
+
+T = TypeVar("T")
+
+
+def platform() -> str:
+    return jax.default_backend()
+
+
+def describe() -> str:
+    return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+
+
+def has_fast_bfloat16() -> bool:
+    if platform() == "cpu":
+        features = Path("/proc/cpuinfo")
+        return features.exists() and "avx512_bf16" in features.read_text()
+    # NVIDIA cards before compute capability 8 only emulate it.
+    return not str(getattr(jax.local_devices()[0], "compute_capability", "")).startswith(("5.", "6.", "7."))
+
+
+def compute_dtype(precision: str) -> np.dtype:
+    if precision == "auto":
+        precision = "bfloat16" if has_fast_bfloat16() else "float32"
+    return jnp.dtype(precision)
+
+
+def enable_compilation_cache() -> None:
+    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def resident_bytes() -> int:
+    """How large a table of images or features may be and still stay on the device."""
+    statistics = jax.local_devices()[0].memory_stats()
+    return statistics["bytes_limit"] // 4 if statistics else 2**29
+
+
+def _sharding(*axes: str) -> NamedSharding:
+    return NamedSharding(Mesh(np.array(jax.devices()), ("batch",)), PartitionSpec(*axes))
+
+
+def replicate(tree: T) -> T:
+    """Puts arrays that every host holds alike on every device."""
+    if jax.process_count() == 1:
+        return jax.device_put(tree, _sharding())
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(_sharding(), np.asarray(x)), tree)
+
+
+def spread(tree: T) -> T:
+    """Inside `jit`, divides each array's first axis among the devices."""
+    return tree if jax.device_count() == 1 else jax.lax.with_sharding_constraint(tree, _sharding("batch"))
+
+
+@functools.cache
+def jit(function: Callable[..., Any], static: int = 0, donate: tuple[int, ...] = ()) -> Callable[..., Any]:
+    """`jax.jit` with replicated results, and the first `static` arguments static."""
+    return jax.jit(function, static_argnums=tuple(range(static)), donate_argnums=donate, out_shardings=_sharding())
+
+
+def map_folds(function: Callable[[Any], T], stacked: Any) -> T:
+    """An accelerator gains from running the folds side by side. A CPU's batched kernels are slower than a loop."""
+    return jax.lax.map(function, stacked) if platform() == "cpu" else jax.vmap(function)(stacked)
+
+
+def is_writer() -> bool:
+    """Only the first host writes files."""
+    return jax.process_index() == 0
+
+
+def any_host(*flags: bool) -> list[bool]:
+    """Whether each flag is set on any host. Hosts wait for each other here."""
+    if jax.process_count() == 1:
+        return list(flags)
+    return multihost_utils.process_allgather(np.array(flags)).any(0).tolist()
+
+
+def wait_for_hosts() -> None:
+    any_host(False)
+
+
+@contextmanager
+def out_of_memory_remedy(setting: str) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:
+        if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
+            raise
+        raise UserError(f"The device ran out of memory. Lower --config.{setting} and use a new --workdir.") from error

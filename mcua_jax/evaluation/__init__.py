@@ -1,0 +1,1 @@
+"""Metrics and the report, from saved logits alone."""

@@ -1,0 +1,62 @@
+"""`report.html`: one page that needs no network."""
+
+import base64
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import jinja2
+import numpy as np
+
+from mcua_jax.evaluation import wording
+from mcua_jax.evaluation.figures import charts
+from mcua_jax.evaluation.judge import Verdicts
+from mcua_jax.evaluation.scored import ScoredSet
+from mcua_jax.evaluation.summary import Metrics
+from mcua_jax.presets import to_dict
+
+_GALLERY = 8
+
+
+def _data_uri(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _spread(cell: Metrics) -> str:
+    if cell["mean"] is None:
+        return "n/a"
+    return f"{100 * cell['mean']:.1f}" + ("" if cell["deviation"] is None else f" ± {100 * cell['deviation']:.1f}")
+
+
+def render_report(metrics: Metrics, scored: ScoredSet, verdicts: Verdicts) -> str:
+    labels, votes, decisions = scored.images.labels, verdicts.votes, verdicts.decisions
+    classes = metrics["classes"]
+
+    def gallery(rows: Iterable[int]) -> list[Metrics]:
+        return [
+            {
+                "picture": _data_uri(scored.thumbnail(row), "jpeg"),
+                "path": scored.images.paths[row],
+                "label": classes[labels[row]],
+                "guess": classes[decisions.classes[row]],
+                "probability": decisions.probabilities[row].max(),
+                "referral": verdicts.referrals[row],
+            }
+            for row in rows
+        ]
+
+    surest_first = np.argsort(votes.uncertainty, kind="stable")
+    errors = surest_first[(decisions.answered & (decisions.classes != labels))[surest_first]]
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"percent": wording.percent, "interval": wording.interval, "spread": _spread}
+    return environment.get_template("report.html").render(
+        metrics,
+        stamps=wording.stamps(metrics),
+        split_sentence=wording.split_sentence(metrics),
+        threshold_sentence=wording.threshold_sentence(metrics),
+        charts={name: _data_uri(svg, "svg+xml") for name, svg in charts(metrics, labels, verdicts).items()},
+        most_uncertain=gallery(surest_first[::-1][:_GALLERY]),
+        confident_errors=gallery(errors[:_GALLERY]),
+        config=json.dumps(to_dict(scored.judge.run.config)),
+    )

@@ -1,0 +1,13 @@
+"""`mcua audit`."""
+
+from mcua_jax.data.audit import Audit, audit_dataset
+from mcua_jax.data.scan import read_sizes, scanned
+from mcua_jax.data.sources import Source, open_source
+
+
+def audit(data: Source, magnification: str = "40") -> Audit:
+    """Counts, sizes, blank images, duplicates, conflicting labels, and leaks across a given split."""
+    dataset = open_source(data, magnification)
+    sizes = read_sizes(dataset.examples)
+    with scanned(dataset.examples) as scan:
+        return audit_dataset(dataset, sizes, scan)

@@ -1,0 +1,93 @@
+"""A finished run's fold models, restored from their checkpoints."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import UInt8
+
+from mcua_jax import devices
+from mcua_jax.data.scan import Framing, framing
+from mcua_jax.models.backbone import build_backbone
+from mcua_jax.models.branch import BranchModel, extract
+from mcua_jax.models.net import Weights
+from mcua_jax.run import Logits, Run, reading
+from mcua_jax.training import checkpoints
+from mcua_jax.training.features import padded
+from mcua_jax.training.scoring import FoldWeights, score_fold
+
+FrameBatch = UInt8[np.ndarray, "image height width 3"]
+
+
+@dataclass(frozen=True)
+class TrainedBranch:
+    """`own` has the folds' backbone weights along a leading axis."""
+
+    model: BranchModel
+    shared: Weights
+    own: Weights
+    folds: list[FoldWeights]
+
+    def values(self, frames: FrameBatch, views: int, stride: int) -> np.ndarray:
+        """What `extract` gives, as `[fold, view, image, patch, value]`."""
+        run_view = devices.jit(extract, 2)
+        on_device = devices.replicate(frames)
+        by_view = [
+            run_view(self.model, stride, self.shared, self.own, on_device, np.full(len(frames), v))
+            for v in range(views)
+        ]
+        return np.stack(by_view, 1)
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    run: Run
+    branches: list[TrainedBranch]
+
+    @classmethod
+    def load(cls, run: Run) -> "Ensemble":
+        devices.enable_compilation_cache()
+        branches = []
+        for branch in run.config.branches:
+            with reading(file := run.checkpoint(branch.name, "backbone.json")):
+                backbone = build_backbone(branch, json.loads(file.read_bytes()), len(run.classes))
+            model = BranchModel.of(run.config, branch, backbone, len(run.classes))
+            stored = checkpoints.load(run.checkpoint(branch.name, "backbone"))
+            folds = [FoldWeights.load(run, model, fold) for fold in range(run.config.folds)]
+            branches.append(
+                TrainedBranch(model, model.for_device(stored["shared"]), devices.replicate(stored["folds"]), folds)
+            )
+        return cls(run, branches)
+
+    @property
+    def batch_size(self) -> int:
+        """Every call is padded to this many images, so that an image's result never depends on the others."""
+        folds = self.run.config.folds
+        return min(branch.model.batch_size(branch.model.branch.context_stride, folds) for branch in self.branches)
+
+    def logits(self, frames: Mapping[Framing, FrameBatch], samplers: Sequence[str], votes: bool = False) -> Logits:
+        """Every fold model's logits for any number of images, with the patches' too if `votes` is set."""
+        count, size, batches = len(next(iter(frames.values()))), self.batch_size, []
+        for start in range(0, count, size):
+            parts = [
+                self._branch_logits(
+                    branch, padded(frames[framing(branch.model.branch)][start : start + size], size), samplers, votes
+                )
+                for branch in self.branches
+            ]
+            batches.append(Logits.join(parts, 2))
+        return Logits.join(batches)[:count]
+
+    def _branch_logits(
+        self, trained: TrainedBranch, frames: FrameBatch, samplers: Sequence[str], votes: bool
+    ) -> Logits:
+        branch, views = trained.model.branch, self.run.config.test_views
+        values = voting = trained.values(frames, views, branch.context_stride)
+        if votes and branch.vote_stride != branch.context_stride:
+            voting = trained.values(frames, views, branch.vote_stride)
+        by_fold = [
+            score_fold(trained.model, weights, samplers, values[fold], voting[fold] if votes else None)
+            for fold, weights in enumerate(trained.folds)
+        ]
+        return Logits.join(by_fold, 1)

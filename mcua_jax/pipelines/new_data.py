@@ -1,0 +1,46 @@
+"""Scoring a labelled set that a run was not trained on."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mcua_jax.data.dataset import Dataset
+from mcua_jax.data.duplicates import duplicate_pairs
+from mcua_jax.data.folds import TEST
+from mcua_jax.data.leaks import find_leaks, refuse_leaks
+from mcua_jax.data.scan import note_other_shapes, read_sizes, scanned
+from mcua_jax.data.sources import Source, open_source
+from mcua_jax.evaluation.judge import Judge
+from mcua_jax.evaluation.scored import ScoredSet
+from mcua_jax.pipelines.ensemble import Ensemble
+from mcua_jax.progress import log, progress
+from mcua_jax.run import Images, Logits, Provenance, Run
+
+
+def open_unseen(run: Run, data: Source) -> Dataset:
+    """The set, or its test side if it has a split."""
+    dataset = open_source(data, run.config.magnification)
+    if (test := dataset.test_side).any():
+        log.info(f"{dataset.name} has a split, so its {test.sum()} test images are scored.")
+        dataset = replace(dataset, examples=tuple(dataset.examples[row] for row in np.flatnonzero(test)))
+    dataset.labels(run.classes)
+    return dataset
+
+
+def score_unseen(run: Run, dataset: Dataset, allow_leaks: bool = False, remedy: str | None = None) -> ScoredSet:
+    """Refuses training images and training patients, before any model runs."""
+    judge, count = Judge(run), len(dataset.examples)
+    note_other_shapes(read_sizes(dataset.examples), run.config.branches, run.image_size)
+    with scanned(dataset.examples, run.config.branches) as scan:
+        images = Images.of(dataset, run.classes, np.full(count, TEST), scan)
+        both = Images(*map(np.concatenate, zip(vars(judge.images).values(), vars(images).values(), strict=True)))
+        copies = duplicate_pairs(both.sketches, both.digests)
+        leaks = find_leaks(both.paths.tolist(), both.patients.tolist(), copies, both.folds == TEST)
+        refuse_leaks(leaks, allow_leaks, remedy)
+        ensemble, parts = Ensemble.load(run), []
+        batches = np.split(np.arange(count), range(ensemble.batch_size, count, ensemble.batch_size))
+        for rows in progress(batches, "Scoring", len(batches)):
+            frames = {key: table.take(rows) for key, table in scan.frames.items()}
+            parts.append(ensemble.logits(frames, run.config.gate.samplers, votes=True))
+    provenance = Provenance(dataset.name, images.fingerprint(), "given", dataset.synthetic, leaks)
+    return ScoredSet(judge, images, Logits.join(parts), provenance, scan.thumbnails.__getitem__, new=True)

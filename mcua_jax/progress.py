@@ -1,0 +1,35 @@
+"""What a long job tells its user, and reading ahead of it."""
+
+import logging
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+U = TypeVar("U")
+log = logging.getLogger("mcua_jax")
+
+
+def progress(items: Iterable[T], title: str, total: int, done: int = 0) -> Iterable[T]:
+    """A bar with the time left. It stays hidden for short jobs, and updates rarely in a log file."""
+    interval = 0.2 if sys.stderr.isatty() else 30
+    hidden = not log.isEnabledFor(logging.INFO)
+    return tqdm(items, title, total, initial=done, delay=1, mininterval=interval, maxinterval=60, disable=hidden)
+
+
+def read_ahead(read: Callable[[T], U], items: Iterable[T], depth: int = 0) -> Iterator[U]:
+    """Maps in threads, in order, holding only a few results that the consumer has not taken yet."""
+    workers = min(os.cpu_count() or 1, 16)
+    pending: deque[Future[U]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for item in items:
+            pending.append(pool.submit(read, item))
+            if len(pending) > max(depth, 2 * workers):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

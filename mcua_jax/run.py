@@ -1,0 +1,244 @@
+"""The run folder: what it holds, and reading and writing each part. docs/run-folder.md is its manual."""
+
+import hashlib
+import json
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+from jaxtyping import Float, Int
+
+from mcua_jax.config import Config
+from mcua_jax.data.dataset import Dataset
+from mcua_jax.data.folds import TEST
+from mcua_jax.data.scan import Scan
+from mcua_jax.errors import UserError
+from mcua_jax.files import PathLike, replacing, write_csv, write_json
+from mcua_jax.presets import from_dict, to_dict
+from mcua_jax.tiling import Size
+
+FORMAT_VERSION = 1
+CROSS_VALIDATION, TEST_SIDE = "cross_validation", "test"
+IDENTITY_COLUMNS = ("path", "label", "patient", "fold")
+_LOCK = ".lock"
+# These change how a run is computed and not its result, so a resumed run may set them anew.
+_FREE_SETTINGS = ("cache_gb", "checkpoint_seconds")
+
+
+@dataclass(frozen=True)
+class Images:
+    """What a run keeps of each image of a set. `folds` is -1 for an image that no model trains on."""
+
+    paths: np.ndarray
+    labels: Int[np.ndarray, " image"]
+    patients: np.ndarray
+    folds: Int[np.ndarray, " image"]
+    digests: np.ndarray
+    sketches: np.ndarray
+    measures: Float[np.ndarray, "image measure"]
+
+    @classmethod
+    def of(cls, dataset: Dataset, classes: Sequence[str], folds: np.ndarray, scan: Scan) -> "Images":
+        paths, patients = (np.array([getattr(e, name) for e in dataset.examples]) for name in ("path", "patient"))
+        return cls(paths, dataset.labels(classes), patients, folds, scan.digests, scan.sketches, scan.measures)
+
+    def fingerprint(self) -> str:
+        """Changes with any image's pixels, label, patient or fold, or with their order, but not with a file's name."""
+        columns = [column.tolist() for column in (self.digests, self.labels, self.patients, self.folds)]
+        return hashlib.sha256(json.dumps(columns).encode()).hexdigest()[:16]
+
+    def identities(self, classes: Sequence[str]) -> Iterator[list[object]]:
+        """The cells under `IDENTITY_COLUMNS`."""
+        for path, label, patient, fold in zip(self.paths, self.labels, self.patients, self.folds, strict=True):
+            yield [path, classes[label], patient, "test" if fold == TEST else fold]
+
+    def __getitem__(self, rows: np.ndarray) -> "Images":
+        return Images(*(getattr(self, column.name)[rows] for column in fields(self)))
+
+
+@dataclass(frozen=True)
+class Logits:
+    """Member logits by sampler and patch logits by branch.
+
+    The `model` axis has one entry for held-out images, and one for each fold for new images.
+    """
+
+    members: dict[str, Float[np.ndarray, "image model member sample class"]]
+    patches: dict[str, Float[np.ndarray, "image model vote class"]]
+
+    def flat(self) -> dict[str, np.ndarray]:
+        return {f"{kind}/{name}": x for kind in ("members", "patches") for name, x in getattr(self, kind).items()}
+
+    @classmethod
+    def unflatten(cls, arrays: Mapping[str, np.ndarray]) -> "Logits":
+        def of_kind(kind: str) -> dict[str, np.ndarray]:
+            return {name.partition("/")[2]: x for name, x in arrays.items() if name.startswith(f"{kind}/")}
+
+        return cls(of_kind("members"), of_kind("patches"))
+
+    @classmethod
+    def join(cls, parts: Sequence["Logits"], axis: int = 0) -> "Logits":
+        """Concatenates like-named arrays. Along the member axis, each branch's patches stay apart."""
+        flat = [part.flat() for part in parts]
+        names = dict.fromkeys(name for arrays in flat for name in arrays)
+        return cls.unflatten({name: np.concatenate([a[name] for a in flat if name in a], axis) for name in names})
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Logits":
+        return Logits.unflatten({name: x[rows] for name, x in self.flat().items()})
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where scored images came from. `leaks` is empty unless the user allowed them."""
+
+    name: str
+    fingerprint: str
+    split: str
+    synthetic: bool = False
+    leaks: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    config: Config
+    classes: tuple[str, ...]
+    data: Provenance
+    image_size: Size
+    package_version: str = field(default_factory=lambda: package_version())
+
+    @classmethod
+    def open(cls, workdir: PathLike, finished: bool = True) -> "Run":
+        folder = Path(workdir).expanduser().absolute()
+        file = folder / "config.json"
+        if not file.is_file():
+            raise UserError(f"--workdir={workdir} is not a run folder: it has no config.json.")
+        with reading(file):
+            stored = json.loads(file.read_bytes())
+            if stored["format_version"] > FORMAT_VERSION:
+                raise UserError(f"{workdir} was written by mcua_jax {stored['package_version']}. Upgrade to open it.")
+            width, height = stored["image_size"]
+            config, data = from_dict(stored["config"]), Provenance(**stored["data"])
+            run = cls(folder, config, tuple(stored["classes"]), data, (width, height), stored["package_version"])
+        if finished and not run.is_finished:
+            raise UserError(f"{workdir} has not finished training. Repeat its train command to resume it.")
+        return run
+
+    def start(self, images: Images, thumbnails: Sequence[bytes]) -> None:
+        """Writes what is known before training."""
+        stored = {
+            "format_version": FORMAT_VERSION,
+            "package_version": self.package_version,
+            "classes": self.classes,
+            "data": vars(self.data),
+            "image_size": self.image_size,
+            "config": to_dict(self.config),
+        }
+        write_json(self.folder / "config.json", stored)
+        write_csv(self.folder / "folds.csv", IDENTITY_COLUMNS, images.identities(self.classes))
+        write_arrays(self.folder / "images.npz", vars(images))
+        with replacing(self.folder / "thumbnails.zip") as scratch, zipfile.ZipFile(scratch, "w") as archive:
+            for row, thumbnail in enumerate(thumbnails):
+                archive.writestr(f"{row}.jpg", thumbnail)
+
+    @property
+    def is_finished(self) -> bool:
+        return self._logits_file(CROSS_VALIDATION).exists()
+
+    @property
+    def member_names(self) -> list[str]:
+        return [f"{branch.name}/{member.name}" for branch in self.config.branches for member in branch.members]
+
+    def checkpoint(self, branch: str, name: str) -> Path:
+        return self.folder / "checkpoints" / branch / name
+
+    @property
+    def scratch(self) -> Path:
+        """Work in progress, removed when training ends."""
+        return self.folder / "in_progress"
+
+    def images(self) -> Images:
+        return Images(**read_arrays(self.folder / "images.npz"))
+
+    def thumbnail(self, row: int) -> bytes:
+        with reading(self.folder / "thumbnails.zip"), zipfile.ZipFile(self.folder / "thumbnails.zip") as archive:
+            return archive.read(f"{row}.jpg")
+
+    def _logits_file(self, side: str) -> Path:
+        return self.folder / "logits" / f"{side}.npz"
+
+    def save_logits(self, side: str, logits: Logits) -> None:
+        """Held-out logits are stored without the model axis, as `[image, member, sample, class]`."""
+        arrays = {name: x[:, 0] if side == CROSS_VALIDATION else x for name, x in logits.flat().items()}
+        write_arrays(self._logits_file(side), arrays)
+
+    def logits(self, side: str) -> Logits:
+        arrays = read_arrays(self._logits_file(side))
+        return Logits.unflatten({name: x[:, None] if side == CROSS_VALIDATION else x for name, x in arrays.items()})
+
+
+def package_version() -> str:
+    try:
+        return metadata.version("mcua-jax")
+    except metadata.PackageNotFoundError:
+        return "uninstalled"
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    with replacing(path) as scratch:
+        np.savez(scratch, allow_pickle=False, **arrays)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    with reading(path), np.load(path) as arrays:
+        return dict(arrays)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+        raise UserError(
+            f"{path} is missing or damaged. Restore it from a copy, or train in a new --workdir."
+        ) from error
+
+
+def earlier_run(folder: Path, config: Config) -> Run | None:
+    """The run that `folder` holds, which must have this config, or None if the folder is free."""
+    if not (folder / "config.json").exists():
+        if folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
+            raise UserError(f"--workdir={folder} holds files that are not a run. Choose a new or empty folder.")
+        return None
+    run = Run.open(folder, finished=False)
+    if changed := [name for name in _differences(to_dict(run.config), to_dict(config)) if name not in _FREE_SETTINGS]:
+        raise UserError(f"{folder} holds a run with another config ({changed[0]} differs). Choose a new --workdir.")
+    return run
+
+
+def _differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old:
+            yield from _differences(old[key], new[key], (*path, str(key)))
+    elif old != new:
+        yield ".".join(path)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system releases the lock when its process dies, so a killed run never blocks its own resumption."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise UserError(f"{folder} is in use by another process. Wait for it, or choose another --workdir.") from error
+    with lock:
+        yield

@@ -1,0 +1,1 @@
+"""The two training stages and what keeps them resumable."""

@@ -1,0 +1,1 @@
+"""Samplers, scores, combiners, the gate and its calibration."""

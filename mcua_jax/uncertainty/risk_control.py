@@ -1,0 +1,59 @@
+"""Certifying a threshold by Learn-then-Test (Angelopoulos et al., 2021), with patients as the independent units.
+
+The error that is bounded: draw a new patient, then one of their images; given that the image is answered, it is wrong.
+With `a` and `e` the shares of a patient's images that are answered and answered wrongly, that error is at most `m`
+exactly when `E[m a - e] >= 0`. Each threshold's test bets on that quantity, which lies in `[m - 1, m]`.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy import special
+
+# Fractions of the largest bet that cannot go bankrupt. Their mean wealth is an e-value in any order of patients.
+_BETS = np.array([0.1, 0.25, 0.5, 0.7, 0.85, 0.98])
+_STARTS = 3
+_MOST_COPIES = 1000
+
+
+class Certificate(NamedTuple):
+    """`index` is the chosen threshold's, or None. Then `more_patients` is None if no number of them would do."""
+
+    index: int | None
+    more_patients: int | None = 0
+
+
+def certify(
+    answered: Bool[np.ndarray, "threshold image"],
+    wrong: Bool[np.ndarray, "threshold image"],
+    patients: Int[np.ndarray, " image"],
+    max_error: float,
+    confidence: float,
+) -> Certificate:
+    """The loosest threshold whose error is certified. They must run from strict to loose, fixed before the data."""
+    _, numbers, sizes = np.unique(patients, return_inverse=True, return_counts=True)
+    gains = np.stack([np.bincount(numbers, row) for row in answered * (max_error - wrong)]) / sizes
+    log_wealth = np.log1p(gains[:, None] * _BETS[:, None] / (1 - max_error)).sum(-1)
+    if (index := _loosest_certified(log_wealth, confidence)) is not None:
+        return Certificate(index)
+    # More patients like these would multiply every log wealth by the same factor.
+    for copies in np.geomspace(1, _MOST_COPIES, 300)[1:]:
+        if _loosest_certified(copies * log_wealth, confidence) is not None:
+            return Certificate(None, math.ceil((copies - 1) * len(sizes)))
+    return Certificate(None, None)
+
+
+def _loosest_certified(log_wealth: Float[np.ndarray, "threshold bet"], confidence: float) -> int | None:
+    """The fallback procedure: a few thresholds start with a share of the risk, and each success hands its own on."""
+    p_values = np.exp(np.minimum(np.log(len(_BETS)) - special.logsumexp(log_wealth, 1), 0))
+    starts = np.bincount(np.linspace(0, len(p_values), _STARTS, endpoint=False).astype(int), minlength=len(p_values))
+    chosen, budget = None, 0.0
+    for index, p_value in enumerate(p_values):
+        budget += starts[index] * (1 - confidence) / _STARTS
+        if budget and p_value <= budget:
+            chosen = index
+        else:
+            budget = 0
+    return chosen
