@@ -24,7 +24,7 @@ def get_config() -> Config:
         weight_decay=0.05,
         label_smoothing=0.1,
         dropout=0.5,
-        clean_views=2,
+        clean_views=1,
         augmented_views=2,
     )
     return Config(
@@ -32,6 +32,5 @@ def get_config() -> Config:
         branches=(branch,),
         finetune=Finetune(probe="ridge", probe_penalty=0.3),
         context=context,
-        gate=Gate(score="top_probability", combiner="static_mean"),
-        test_views=2,
+        gate=Gate(score="margin", combiner="static_mean"),
     )

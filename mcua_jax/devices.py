@@ -4,10 +4,12 @@ Every array between steps is replicated on all devices. Inside a step `spread` d
 compiler pads and masks a batch that does not divide evenly, so results do not depend on the device count.
 """
 
+import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from platform import libc_ver
 from typing import Any, TypeVar
 
 import jax
@@ -20,6 +22,7 @@ from mcua_jax.errors import UserError
 from mcua_jax.files import cache_folder
 
 T = TypeVar("T")
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
 def platform() -> str:
@@ -44,7 +47,15 @@ def compute_dtype(precision: str) -> np.dtype:
     return jnp.dtype(precision)
 
 
-def enable_compilation_cache() -> None:
+def configure() -> None:
+    """Process-wide settings for speed: the compilation cache and, on a CPU, the allocator."""
+    if platform() == "cpu" and libc_ver()[0] == "glibc":
+        # XLA allocates its scratch space anew for every call. glibc would map and unmap it each time,
+        # and the page faults can take as long as the arithmetic.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_TOP_PAD, 2**26)
     if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

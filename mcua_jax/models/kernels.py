@@ -2,9 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from mcua_jax import devices
+from mcua_jax.models.cpu_convolution import convolve_3x3
 
 Maps = Float[Array, "batch height width channel"]
 
@@ -18,22 +20,23 @@ def _product(subscripts: str, left: Array, right: Array) -> Array:
     return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32)
 
 
-def contract(subscripts: str, left: Array, right: Array) -> Array:
-    """A two-operand `einsum` in the type of `left`."""
-    right = right.astype(left.dtype)
+def contract(subscripts: str, left: Array, right: Array, result_type: DTypeLike | None = None) -> Array:
+    """A two-operand `einsum` in the type of `left`, which is also the result's unless another is named."""
+    right, result_type = right.astype(left.dtype), result_type or left.dtype
     if not _is_cpu_bfloat16(left):
-        return jnp.einsum(subscripts, left, right)
+        return jnp.einsum(subscripts, left, right, preferred_element_type=result_type)
     first, second, result = subscripts.replace("->", ",").split(",")
 
     @jax.custom_gradient
     def product(left: Array, right: Array) -> tuple[Array, object]:
         def backward(gradient: Array) -> tuple[Array, Array]:
+            gradient = gradient.astype(left.dtype)
             return (
                 _product(f"{result},{second}->{first}", gradient, right).astype(left.dtype),
                 _product(f"{first},{result}->{second}", left, gradient).astype(left.dtype),
             )
 
-        return _product(subscripts, left, right).astype(left.dtype), backward
+        return _product(subscripts, left, right).astype(result_type), backward
 
     return product(left, right)
 
@@ -48,7 +51,10 @@ def convolve(x: Maps, kernel: Float[Array, "side side inputs outputs"], stride: 
     if side == 1:
         return matmul(x[:, ::stride, ::stride], kernel[0, 0])
     if side == stride and not padding:
-        return matmul(tiles(x, side).reshape(*tiles(x, side).shape[:3], -1), kernel.reshape(-1, kernel.shape[-1]))
+        squares = tiles(x, side)
+        return matmul(squares.reshape(*squares.shape[:3], -1), kernel.reshape(-1, kernel.shape[-1]))
+    if (side, stride, padding) == (3, 1, 1) and _is_cpu_bfloat16(x):
+        return convolve_3x3(x, kernel.astype(x.dtype))
     pads = [(padding, padding)] * 2
     return jax.lax.conv_general_dilated(
         x, kernel.astype(x.dtype), (stride, stride), pads, dimension_numbers=("NHWC", "HWIO", "NHWC")
@@ -72,8 +78,11 @@ def attend(qkv: Float[Array, "batch token 3 head size"], frozen: bool) -> Float[
     if frozen and _has_cudnn_attention(qkv):
         return jax.nn.dot_product_attention(*jnp.unstack(qkv, axis=2), implementation="cudnn")
     query, key, value = jnp.unstack(qkv.transpose(2, 0, 3, 1, 4))
-    scores = contract("bhqd,bhkd->bhqk", query, key).astype(jnp.float32) * query.shape[-1] ** -0.5
-    return contract("bhqk,bhkd->bhqd", jax.nn.softmax(scores).astype(qkv.dtype), value).swapaxes(1, 2)
+    scores = contract("bhqd,bhkd->bhqk", query, key, jnp.float32) * query.shape[-1] ** -0.5
+    # Dividing after the product touches a head's few channels, and not every pair of tokens.
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores).max(-1, keepdims=True))
+    mixed = contract("bhqk,bhkd->bhqd", weights.astype(qkv.dtype), value, jnp.float32) / weights.sum(-1, keepdims=True)
+    return mixed.astype(qkv.dtype).swapaxes(1, 2)
 
 
 def _has_cudnn_attention(qkv: Array) -> bool:

@@ -47,7 +47,7 @@ class Ensemble:
 
     @classmethod
     def load(cls, run: Run) -> "Ensemble":
-        devices.enable_compilation_cache()
+        devices.configure()
         branches = []
         for branch in run.config.branches:
             with reading(file := run.checkpoint(branch.name, "backbone.json")):

@@ -65,7 +65,7 @@ def train(
     default_name = config.name if data is None else re.sub(r"[^\w.-]", "_", f"{config.name}-{dataset.name}")
     folder = Path(workdir or Path("runs", default_name)).expanduser().absolute()
 
-    devices.enable_compilation_cache()
+    devices.configure()
     earlier_run(folder, config)
     with ExitStack() as stack:
         if devices.is_writer():

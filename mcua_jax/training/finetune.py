@@ -5,7 +5,7 @@ the patches are cropped once for all folds and, with fixed statistics, go throug
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -85,8 +85,9 @@ def plan_finetuning(
     labels: Int[np.ndarray, " image"],
     folds: Int[np.ndarray, " image"],
     key: PRNGKeyArray,
+    trained: Sequence[int],
 ) -> tuple[TrainState, Advance, int]:
-    """The first state, the function that advances it by a step, and the number of steps."""
+    """The first state of the `trained` folds, the function that advances it by a step, and the number of steps."""
     count, classes = config.folds, len(initial["head.bias"])
     shares = [np.flatnonzero(folds == fold) for fold in range(count)]
     sizes = np.array([len(share) for share in shares])
@@ -97,13 +98,16 @@ def plan_finetuning(
     settings = replace(settings, steps=steps)
 
     share_of = np.repeat(np.arange(count), per_share)
-    picks = np.stack([np.flatnonzero(share_of != fold) for fold in range(count)])
+    picks = np.stack([np.flatnonzero(share_of != fold) for fold in trained])
+    # Leaves out a share that no trained fold reads.
+    used, picks = np.unique(picks, return_inverse=True)
+    share_of = share_of[used]
     # A small share is drawn from as often as a large one, and these weights undo that.
     share_weights = sizes[share_of[picks]] / sizes[share_of[picks]].mean(1, keepdims=True)
     by_class = np.stack(
         [
             class_weights(labels[(folds >= 0) & (folds != fold)], classes, config.balance_classes)
-            for fold in range(count)
+            for fold in trained
         ]
     )
     shared, own = model.backbone.divide(initial, settings.frozen_norm)
@@ -115,10 +119,10 @@ def plan_finetuning(
             shape = len(share), len(origins), PATCH_VARIANTS
             image, *rest = np.unravel_index(shuffled((*seed, number), math.prod(shape), step, per_share), shape)
             drawn.append([share[image], *rest])
-        images, places, variants = np.concatenate(drawn, 1)
+        images, places, variants = np.concatenate(drawn, 1)[:, used]
         weights = share_weights * np.take_along_axis(by_class, labels[images][picks], 1)
         batch = PatchBatch(frames.take(images), origins[places], variants, labels[images], picks, weights)
         return devices.jit(finetune_step, 2, (2,))(model, settings, state, shared, batch, key, step)
 
     first = start_training(model.backbone.net, settings, own)
-    return jax.tree.map(lambda x: np.stack([x] * count), first), advance, steps
+    return jax.tree.map(lambda x: np.stack([x] * len(trained)), first), advance, steps

@@ -79,9 +79,8 @@ class BranchTrainer:
             shared, own = self.model.backbone.divide(initial, config.finetune.frozen_norm)
             folds = {key: np.stack([value] * config.folds) for key, value in own.items()}
             if not self.model.backbone.is_frozen:
-                plan = plan_finetuning(
-                    config, self.model, initial, self.frames, self.images.labels, self.images.folds, self._key(0)
-                )
+                data = self.frames, self.images.labels, self.images.folds
+                plan = plan_finetuning(config, self.model, initial, *data, self._key(0), range(config.folds))
                 folds = optimise(Task(self.run, f"{name}/finetune", "finetune"), *plan).weights
             checkpoints.save(path, {"shared": shared, "folds": folds})
             self._discard(f"{name}/finetune")

@@ -1,0 +1,144 @@
+"""The peer's workloads, run through the functions that `mcua train` and `mcua predict` call.
+
+    python benchmarks/workloads.py PRECISION WORKLOAD        prints one JSON line
+
+Unlike the peer's, our steps start from whole uint8 images, so they also pay for cropping and augmentation.
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import jax
+import numpy as np
+
+from mcua_jax import devices, load_config
+from mcua_jax.config import Config, resolve
+from mcua_jax.data.rows import DiskRows
+from mcua_jax.models.backbone import load_backbone
+from mcua_jax.models.branch import BranchModel, head_of
+from mcua_jax.models.net import Weights
+from mcua_jax.pipelines.ensemble import TrainedBranch
+from mcua_jax.training.batches import DeviceRows
+from mcua_jax.training.finetune import plan_finetuning
+from mcua_jax.training.members import context_step
+from mcua_jax.training.optimiser import start_training
+from mcua_jax.training.scoring import FoldWeights, score_fold
+from mcua_jax.uncertainty.samplers import Trained, mc_dropout
+
+CLASSES, IMAGES = 4, 40
+KEY = jax.random.key(0)
+# The peer's settings for each kind of device.
+CONTEXT_BATCH, RUNS, REPEATS = (2, 3, 1) if devices.platform() == "cpu" else (8, 5, 20)
+
+
+def timed(step: Callable[[], object], items: int) -> dict[str, float]:
+    """Items per second, as the median of several runs, and how long the first call took."""
+    start = time.perf_counter()
+    jax.block_until_ready(step())
+    first, rates = time.perf_counter() - start, []
+    for _ in range(RUNS):
+        start = time.perf_counter()
+        for _ in range(REPEATS):
+            result = step()
+        jax.block_until_ready(result)
+        rates.append(items * REPEATS / (time.perf_counter() - start))
+    return {"per_second": statistics.median(rates), "first_call_s": first}
+
+
+def build(config: Config, branch: int, precision: str) -> tuple[Config, BranchModel, Weights]:
+    config = resolve(load_config(config, {"branches.weights": "random", "precision": precision}), (448, 336))
+    backbone, weights, _ = load_backbone(config.branches[branch], CLASSES, KEY)
+    return config, BranchModel.of(config, config.branches[branch], backbone, CLASSES), weights
+
+
+def random_frames(model: BranchModel, count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(256, size=(count, *model.branch.frame[::-1], 3), dtype=np.uint8)
+
+
+def finetune(config: Config, branch: int, precision: str, folds: int = 5) -> dict[str, float]:
+    """Patches that give a gradient: 32 for each of the `folds` that train. Nothing is cached between steps."""
+    config, model, weights = build(config, branch, precision)
+    frames = random_frames(model, IMAGES)
+    with tempfile.TemporaryFile() as file:
+        rows = DiskRows(file, frames.shape[1:], np.uint8)
+        rows.write(0, frames)
+        labels, parts = np.arange(IMAGES) % CLASSES, np.arange(IMAGES) % config.folds
+        state, advance, _ = plan_finetuning(config, model, weights, DeviceRows(rows), labels, parts, KEY, range(folds))
+        states = [devices.replicate(state)]
+
+        def step() -> object:
+            states[0], loss = advance(states[0], 0)
+            return loss
+
+        return timed(step, folds * config.finetune.batch_size)
+
+
+def context(member: int, precision: str) -> dict[str, float]:
+    config, model, weights = build(load_config("mcua"), 0, precision)
+    net, head = model.networks[member], devices.replicate(head_of(weights))
+    shape = CONTEXT_BATCH, 6, model.backbone.pooled_size + model.backbone.map_size
+    values = devices.replicate(np.random.default_rng(0).random(shape).astype(model.dtype))
+    batch = values, np.arange(CONTEXT_BATCH) % CLASSES, np.ones(CONTEXT_BATCH)
+    states = [devices.replicate(start_training(net, config.context, net.initialise(KEY)))]
+
+    def step() -> object:
+        states[0], loss = devices.jit(context_step, 2, (2,))(net, config.context, states[0], head, *batch, KEY, 0)
+        return loss
+
+    return timed(step, CONTEXT_BATCH)
+
+
+def infer(branch: int, precision: str) -> dict[str, float]:
+    """One fold model of one branch, from frames on the host to logits on the host."""
+    config, model, weights = build(load_config("mcua"), branch, precision)
+    shared, own = model.backbone.divide(weights, config.finetune.frozen_norm)
+    networks = []
+    for number, net in enumerate(model.networks):
+        trained = Trained(net, net.initialise(KEY), [number], None, None)
+        networks.append({"weights": trained.weights, "draws": {"mc": mc_dropout(trained, config.gate.samples, KEY)}})
+    fold = devices.replicate(FoldWeights(head_of(own), networks))
+    stacked = devices.replicate(jax.tree.map(lambda x: x[None], own))
+    restored, stride = TrainedBranch(model, model.for_device(shared), stacked, [fold]), model.branch.context_stride
+    frames = random_frames(model, model.batch_size(stride))
+    return timed(lambda: score_fold(model, fold, ["mc"], restored.values(frames, 1, stride)[0], None), len(frames))
+
+
+def dinov2(architecture: str) -> Config:
+    """As the peer trains it: the last four blocks, with a head on the last one."""
+    changes = {"architecture": architecture, "trained_blocks": 4, "pooled_depths": [1]}
+    config = load_config("best", {f"branches.{field}": value for field, value in changes.items()})
+    return replace(config, finetune=replace(config.finetune, clip_norm=None))
+
+
+def register_dinov2_base() -> str:
+    from mcua_jax.models import BACKBONES
+    from mcua_jax.models.vit_weights import DINOV2_SMALL
+
+    shape = DINOV2_SMALL | {"width": 768, "heads": 12, "hidden": 3072}
+    BACKBONES["vit_base"] = replace(BACKBONES["vit"], describe=lambda pretrained: shape)
+    return "vit_base"
+
+
+FIXED = load_config("mcua", {"finetune.frozen_norm": "fixed"})
+WORKLOADS = {
+    "finetune_densenet161": partial(finetune, load_config("mcua"), 0),
+    "finetune_resnet152": partial(finetune, load_config("mcua"), 2),
+    "finetune_densenet161_fixed": partial(finetune, FIXED, 0),
+    "finetune_resnet152_fixed": partial(finetune, FIXED, 2),
+    "finetune_dinov2_small": partial(finetune, dinov2("vit"), 0),
+    "finetune_dinov2_base": partial(finetune, dinov2(register_dinov2_base()), 0),
+    "context_pairs": partial(context, 0),
+    "context_sixes": partial(context, 5),
+    **{f"infer_{branch}": partial(infer, branch) for branch in range(3)},
+}
+
+if __name__ == "__main__":
+    devices.configure()
+    precision, name, *folds = sys.argv[1:]
+    print(json.dumps({"device": devices.describe()} | WORKLOADS[name](precision, *map(int, folds))))
