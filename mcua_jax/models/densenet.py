@@ -8,8 +8,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from mcua_jax.models.architecture import BACKBONES, Architecture, Spec
-from mcua_jax.models.kernels import Maps, tiles
-from mcua_jax.models.layers import BatchNorm, Block, Conv, Mode, Moments, moments
+from mcua_jax.models.kernels import Maps, moments, tiles
+from mcua_jax.models.layers import BatchNorm, Block, Conv, Mode, Moments
 from mcua_jax.models.resnet import Stem
 
 _KEY_MAP = (

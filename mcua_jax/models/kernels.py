@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from mcua_jax import devices
-from mcua_jax.models.cpu_convolution import convolve_3x3
+from mcua_jax.models import cpu_kernels
 
 Maps = Float[Array, "batch height width channel"]
 
@@ -15,30 +15,30 @@ def _is_cpu_bfloat16(x: Array) -> bool:
     return x.dtype == jnp.bfloat16 and devices.platform() == "cpu"
 
 
-def _product(subscripts: str, left: Array, right: Array) -> Array:
-    # XLA reaches a CPU's bfloat16 instructions only when the result is float32.
-    return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32)
-
-
 def contract(subscripts: str, left: Array, right: Array, result_type: DTypeLike | None = None) -> Array:
     """A two-operand `einsum` in the type of `left`, which is also the result's unless another is named."""
     right, result_type = right.astype(left.dtype), result_type or left.dtype
-    if not _is_cpu_bfloat16(left):
-        return jnp.einsum(subscripts, left, right, preferred_element_type=result_type)
-    first, second, result = subscripts.replace("->", ",").split(",")
+    if _is_cpu_bfloat16(left):
+        return cpu_kernels.contract(subscripts, left, right).astype(result_type)
+    return jnp.einsum(subscripts, left, right, preferred_element_type=result_type)
 
-    @jax.custom_gradient
-    def product(left: Array, right: Array) -> tuple[Array, object]:
-        def backward(gradient: Array) -> tuple[Array, Array]:
-            gradient = gradient.astype(left.dtype)
-            return (
-                _product(f"{result},{second}->{first}", gradient, right).astype(left.dtype),
-                _product(f"{first},{result}->{second}", left, gradient).astype(left.dtype),
-            )
 
-        return _product(subscripts, left, right).astype(result_type), backward
+def moments(x: Maps) -> Float[Array, "2 channel"]:
+    """Each channel's mean and variance, in one pass."""
+    rows = x.reshape(-1, x.shape[-1])
+    if _is_cpu_bfloat16(x):
+        mean, mean_square = cpu_kernels.sums_and_squares(rows) / len(rows)
+    else:
+        mean, mean_square = rows.mean(0, jnp.float32), jnp.square(rows.astype(jnp.float32)).mean(0)
+    return jnp.stack([mean, jnp.maximum(mean_square - mean**2, 0)])
 
-    return product(left, right)
+
+def scale_and_shift(x: Array, scale: Float[Array, " channel"], shift: Float[Array, " channel"]) -> Array:
+    return cpu_kernels.scale_and_shift(x, scale, shift) if _is_cpu_bfloat16(x) else (x * scale + shift).astype(x.dtype)
+
+
+def add_bias(x: Array, bias: Float[Array, " channel"]) -> Array:
+    return scale_and_shift(x, jnp.ones_like(bias), bias) if _is_cpu_bfloat16(x) else x + bias.astype(x.dtype)
 
 
 def matmul(x: Float[Array, "*batch inputs"], weight: Float[Array, "inputs outputs"]) -> Float[Array, "*batch outputs"]:
@@ -53,8 +53,8 @@ def convolve(x: Maps, kernel: Float[Array, "side side inputs outputs"], stride: 
     if side == stride and not padding:
         squares = tiles(x, side)
         return matmul(squares.reshape(*squares.shape[:3], -1), kernel.reshape(-1, kernel.shape[-1]))
-    if (side, stride, padding) == (3, 1, 1) and _is_cpu_bfloat16(x):
-        return convolve_3x3(x, kernel.astype(x.dtype))
+    if devices.platform() == "cpu":
+        return cpu_kernels.convolve(x, kernel.astype(x.dtype), stride, padding)
     pads = [(padding, padding)] * 2
     return jax.lax.conv_general_dilated(
         x, kernel.astype(x.dtype), (stride, stride), pads, dimension_numbers=("NHWC", "HWIO", "NHWC")
@@ -70,7 +70,10 @@ def tiles(x: Maps, side: int) -> Float[Array, "batch rows columns side side chan
 
 def max_pool(x: Maps) -> Maps:
     """3x3 with stride 2."""
-    return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), ((0, 0), (1, 1), (1, 1), (0, 0)))
+    pads = (0, 0), (1, 1), (1, 1), (0, 0)
+    if devices.platform() == "cpu":
+        return cpu_kernels.max_pool(jnp.pad(x, pads, constant_values=-jnp.inf))
+    return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), pads)
 
 
 def attend(qkv: Float[Array, "batch token 3 head size"], frozen: bool) -> Float[Array, "batch token head size"]:

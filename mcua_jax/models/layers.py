@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from mcua_jax.models.kernels import Maps, convolve, matmul
+from mcua_jax.models.kernels import Maps, add_bias, convolve, matmul, moments, scale_and_shift
 from mcua_jax.models.net import parameter, statistic
 
 Moments = Float[Array, "2 channel"]
@@ -29,7 +29,7 @@ class Dense(nnx.Module):
         self.bias = parameter(outputs, uniform=bound)
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        return matmul(x, self.weight[...]) + self.bias[...].astype(x.dtype)
+        return add_bias(matmul(x, self.weight[...]), self.bias[...])
 
 
 class Conv(nnx.Module):
@@ -38,16 +38,12 @@ class Conv(nnx.Module):
         self.bias = parameter(outputs) if bias else None
         self.stride, self.padding = stride, 0 if side == stride else side // 2
 
+    def without_bias(self, x: Maps) -> Maps:
+        return convolve(x, self.weight[...], self.stride, self.padding)
+
     def __call__(self, x: Maps) -> Maps:
-        y = convolve(x, self.weight[...], self.stride, self.padding)
-        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
-
-
-def moments(x: Maps) -> Moments:
-    """Each channel's mean and variance, in one pass."""
-    rows = x.astype(jnp.float32).reshape(-1, x.shape[-1])
-    mean = rows.mean(0)
-    return jnp.stack([mean, jnp.maximum(jnp.square(rows).mean(0) - mean**2, 0)])
+        y = self.without_bias(x)
+        return y if self.bias is None else add_bias(y, self.bias[...])
 
 
 class BatchNorm(nnx.Module):
@@ -55,17 +51,17 @@ class BatchNorm(nnx.Module):
         self.weight, self.bias = parameter(channels, value=1), parameter(channels)
         self.running_mean, self.running_var = statistic(channels), statistic(channels, value=1)
 
-    def __call__(self, x: Maps, mode: Mode, known: Moments | None = None) -> Maps:
-        """`known` spares computing the batch's moments again."""
+    def __call__(self, x: Maps, mode: Mode, known: Moments | None = None, offset: Array | float = 0) -> Maps:
+        """Normalises `x + offset`, which only moves the mean. `known` spares computing the moments of `x` again."""
         if mode.batch_statistics:
             mean, variance = moments(x) if known is None else known
             count = x.size // x.shape[-1]
-            self.running_mean[...] = 0.9 * self.running_mean[...] + 0.1 * mean
+            self.running_mean[...] = 0.9 * self.running_mean[...] + 0.1 * (mean + offset)
             self.running_var[...] = 0.9 * self.running_var[...] + 0.1 * variance * (count / max(count - 1, 1))
         else:
-            mean, variance = self.running_mean[...], self.running_var[...]
+            mean, variance = self.running_mean[...] - offset, self.running_var[...]
         scale = self.weight[...] * jax.lax.rsqrt(variance + 1e-5)
-        return (x * scale + (self.bias[...] - mean * scale)).astype(x.dtype)
+        return scale_and_shift(x, scale, self.bias[...] - mean * scale)
 
 
 def standardise(x: Float[Array, "*batch channel"], epsilon: float = 1e-6) -> Float[Array, "*batch channel"]:
@@ -89,7 +85,8 @@ class ConvUnit(nnx.Module):
         self.conv, self.norm = Conv(inputs, outputs, side, stride, bias), BatchNorm(outputs)
 
     def __call__(self, x: Maps, mode: Mode) -> Maps:
-        return jax.nn.relu(self.norm(self.conv(x), mode))
+        bias = 0 if self.conv.bias is None else self.conv.bias[...]
+        return jax.nn.relu(self.norm(self.conv.without_bias(x), mode, offset=bias))
 
 
 class Block(nnx.Module):

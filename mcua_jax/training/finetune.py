@@ -105,10 +105,7 @@ def plan_finetuning(
     # A small share is drawn from as often as a large one, and these weights undo that.
     share_weights = sizes[share_of[picks]] / sizes[share_of[picks]].mean(1, keepdims=True)
     by_class = np.stack(
-        [
-            class_weights(labels[(folds >= 0) & (folds != fold)], classes, config.balance_classes)
-            for fold in trained
-        ]
+        [class_weights(labels[(folds >= 0) & (folds != fold)], classes, config.balance_classes) for fold in trained]
     )
     shared, own = model.backbone.divide(initial, settings.frozen_norm)
     shared, seed = model.for_device(shared), tuple(jax.random.key_data(key).tolist())

@@ -1,0 +1,143 @@
+"""Products, convolutions and sums in the forms that XLA runs well on a CPU. `kernels.py` chooses when to use them.
+
+XLA uses a CPU's bfloat16 instructions only for a matrix product with a float32 result. Its convolutions do not, and
+their gradients can be a hundred times slower inside a loop. So everything here is such a product, gradients included.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+Maps = Float[Array, "batch height width channel"]
+Kernel = Float[Array, "3 3 inputs outputs"]
+_STRIP = 4096
+
+
+def _product(subscripts: str, left: Array, right: Array) -> Array:
+    return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32)
+
+
+def contract(subscripts: str, left: Array, right: Array) -> Array:
+    """A two-operand `einsum` with a float32 result."""
+    first, second, result = subscripts.replace("->", ",").split(",")
+
+    @jax.custom_gradient
+    def product(left: Array, right: Array) -> tuple[Array, Callable]:
+        def backward(gradient: Array) -> tuple[Array, Array]:
+            gradient = gradient.astype(left.dtype)
+            return (
+                _product(f"{result},{second}->{first}", gradient, right).astype(left.dtype),
+                _product(f"{first},{result}->{second}", left, gradient).astype(left.dtype),
+            )
+
+        return _product(subscripts, left, right), backward
+
+    return product(left, right)
+
+
+def _channel_sums(x: Array) -> Float[Array, " channel"]:
+    """A plain sum would first write all of `x` out in float32."""
+    rows = x.reshape(-1, x.shape[-1])
+    return _product("on,nc->oc", jax.lax.optimization_barrier(jnp.ones((2, len(rows)), x.dtype)), rows)[0]
+
+
+@jax.custom_gradient
+def sums_and_squares(rows: Float[Array, "row channel"]) -> tuple[Float[Array, "2 channel"], Callable]:
+    sums = jnp.stack([_channel_sums(rows), _channel_sums(rows * rows)])
+    return sums, lambda gradient: (gradient[0] + 2 * gradient[1] * rows).astype(rows.dtype)
+
+
+@jax.custom_gradient
+def scale_and_shift(x: Maps, scale: Array, shift: Array) -> tuple[Maps, Callable]:
+    def backward(gradient: Maps) -> tuple[Maps, Array, Array]:
+        return (gradient * scale).astype(x.dtype), _channel_sums(gradient * x), _channel_sums(gradient)
+
+    return (x * scale + shift).astype(x.dtype), backward
+
+
+def _shifts(x: Maps, side: int, stride: int, axis: int) -> list[Maps]:
+    """What each tap of a sliding window sees along one axis."""
+    return [jax.lax.slice_in_dim(x, tap, x.shape[axis] - side + 1 + tap, stride, axis) for tap in range(side)]
+
+
+def max_pool(padded: Maps) -> Maps:
+    for axis in (1, 2):
+        padded = functools.reduce(jnp.maximum, _shifts(padded, 3, 2, axis))
+    return padded
+
+
+def convolve(x: Maps, kernel: Float[Array, "side side inputs outputs"], stride: int, padding: int) -> Maps:
+    side = len(kernel)
+    if (side, stride, padding) == (3, 1, 1):
+        return _convolve_3x3(x, kernel)
+    windows = jnp.pad(x, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
+    for axis in (2, 1):
+        windows = jnp.concatenate(_shifts(windows, side, stride, axis), -1)
+    result = contract("ni,io->no", windows.reshape(-1, windows.shape[-1]), kernel.reshape(-1, kernel.shape[-1]))
+    return result.astype(x.dtype).reshape(*windows.shape[:3], -1)
+
+
+def _bits(x: Array) -> Array:
+    """XLA would widen bfloat16 to float32 and back just to move it."""
+    return x.view(f"uint{8 * x.dtype.itemsize}")
+
+
+def _layout(x: Maps) -> tuple[int, int, int]:
+    """The length of a padded row, the number of strips, and their length."""
+    batch, height, width, _ = x.shape
+    pixels = batch * (height + 1) * (width + 1)
+    strips = math.ceil(pixels / _STRIP)
+    return width + 1, strips, math.ceil(pixels / strips)
+
+
+def _line(x: Maps) -> Array:
+    """The pixels in one line, with zeros after each row and image, so that each of a 3x3 kernel's taps is a shift.
+
+    Pixel `p` is at `p + row + 1`, and its taps start at `p`.
+    """
+    row, strips, length = _layout(x)
+    line = jnp.pad(_bits(x), ((0, 0), (0, 1), (0, 1), (0, 0))).reshape(-1, x.shape[-1])
+    return jnp.pad(line, ((row + 1, strips * length - len(line) + row + 1), (0, 0)))
+
+
+def _side_by_side(line: Array, starts: list[Array], length: int, dtype: jnp.dtype) -> Array:
+    return jnp.concatenate([jax.lax.dynamic_slice_in_dim(line, start, length) for start in starts], -1).view(dtype)
+
+
+def _by_strips(x: Maps, kernel: Kernel) -> Maps:
+    """A 3x3 convolution, over strips of pixels that stay in the cache."""
+    (row, strips, length), line = _layout(x), _line(x)
+    (batch, height, width, inputs), outputs = x.shape, kernel.shape[-1]
+    matrix = kernel.swapaxes(1, 2).reshape(3 * inputs, 3 * outputs)
+
+    def strip(start: Array) -> Array:
+        # The three rows join the product's inner axis; the three columns come out side by side, and are added.
+        rows = _side_by_side(line, [start + down * row for down in range(3)], length + 2, x.dtype)
+        columns = jnp.split(_product("pi,io->po", rows, matrix), 3, -1)
+        return _bits((columns[0][:-2] + columns[1][1:-1] + columns[2][2:]).astype(x.dtype))
+
+    result = jax.lax.map(strip, jnp.arange(strips) * length).reshape(-1, outputs)
+    return result[: batch * (height + 1) * row].reshape(batch, -1, row, outputs)[:, :height, :width].view(x.dtype)
+
+
+def _backward(saved: tuple[Maps, Kernel], gradient: Maps) -> tuple[Maps, Kernel]:
+    x, kernel = saved
+    (row, strips, length), line, gradient_line = _layout(x), _line(x), _line(gradient)
+    inputs, outputs = kernel.shape[2:]
+
+    def add_strip(total: Array, start: Array) -> tuple[Array, None]:
+        rows = _side_by_side(line, [start + down * row for down in range(3)], length, x.dtype)
+        columns = _side_by_side(gradient_line, [start + row + 1 - right for right in range(3)], length, x.dtype)
+        return total + _product("pi,po->io", rows, columns), None
+
+    total, _ = jax.lax.scan(add_strip, jnp.zeros((3 * inputs, 3 * outputs)), jnp.arange(strips) * length)
+    kernel_gradient = total.reshape(3, inputs, 3, outputs).swapaxes(1, 2).astype(kernel.dtype)
+    return _by_strips(gradient, kernel[::-1, ::-1].swapaxes(2, 3)), kernel_gradient
+
+
+_convolve_3x3 = jax.custom_vjp(_by_strips)
+_convolve_3x3.defvjp(lambda x, kernel: (_by_strips(x, kernel), (x, kernel)), _backward)

@@ -1,0 +1,196 @@
+import json
+import zlib
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from helpers import SHARED, needs_shared
+
+from mcua_jax import UserError, load_config
+from mcua_jax.config import resolve
+from mcua_jax.models.backbone import build_backbone, describe_backbone
+from mcua_jax.models.branch import BranchModel
+from mcua_jax.models.context import Features, plane_shape, sample_logits
+from mcua_jax.presets import from_dict, preset_names, to_dict
+
+# Each member's parameter count in the authors' models, and a checksum of all the tuples.
+PUBLISHED = {
+    "mcua": (
+        [
+            2091333,
+            2950917,
+            3809925,
+            3809925,
+            4670085,
+            5528517,
+            2091909,
+            2949765,
+            3811077,
+            4669509,
+            5529093,
+            8108997,
+            1976645,
+            2778885,
+            3580549,
+            3580549,
+            4383365,
+            5184453,
+        ],
+        307154367,
+    ),
+    "3enet_a": (
+        [
+            2092420,
+            2091844,
+            2093572,
+            2952004,
+            2952004,
+            3811012,
+            3811012,
+            4670020,
+            4670020,
+            5530180,
+            5529604,
+            6389188,
+            7249348,
+            8109508,
+            8969668,
+            9829828,
+            10689412,
+        ],
+        3173008944,
+    ),
+    "3enet_b": (
+        [
+            384644,
+            384068,
+            385796,
+            390340,
+            390340,
+            395460,
+            395460,
+            400580,
+            400580,
+            406852,
+            406276,
+            411972,
+            418244,
+            424516,
+            430788,
+            437060,
+            442756,
+        ],
+        3173008944,
+    ),
+}
+
+
+def models(preset, **changes):
+    config, classes = resolve(load_config(preset, changes), (448, 336)), 4 if preset == "mcua" else 3
+    for branch in config.branches:
+        yield BranchModel.of(config, branch, build_backbone(branch, describe_backbone(branch, None), classes), classes)
+
+
+@pytest.fixture(scope="module")
+def paper_models():
+    return {preset: list(models(preset)) for preset in PUBLISHED}
+
+
+@pytest.mark.parametrize("preset", PUBLISHED)
+def test_members_have_the_published_parameters_and_tuples(preset, paper_models):
+    counts = [net.parameter_count() for model in paper_models[preset] for net in model.networks]
+    tuples = [member.tuples for model in paper_models[preset] for member in model.branch.members]
+    assert (counts, zlib.crc32(json.dumps(tuples).encode())) == PUBLISHED[preset]
+
+
+@needs_shared
+@pytest.mark.parametrize("preset", PUBLISHED)
+def test_members_match_the_reference_list(preset, paper_models):
+    reference = json.loads((SHARED / "spec/members.json").read_text())[preset]
+    ours = [
+        (m, member, net) for m in paper_models[preset] for member, net in zip(m.branch.members, m.networks, strict=True)
+    ]
+    for (model, member, net), (name, theirs) in zip(ours, reference.items(), strict=True):
+        assert name.endswith(member.name) and [list(group) for group in member.tuples] == theirs["tuples"]
+        assert (net.parameter_count(), net.blueprint.head.dropout) == (theirs["params"], theirs["dropout"])
+        assert list(plane_shape(model.backbone.map_size)) == theirs["plane_shape"]
+        assert (model.branch.size, model.branch.context_stride) == (
+            tuple(theirs["image_size"].values()),
+            theirs["stride"],
+        )
+
+
+@pytest.mark.parametrize(
+    ("preset", "branch", "total", "trained"),
+    [
+        ("mcua", 0, 26_480_836, 9_499_972),
+        ("mcua", 2, 58_152_004, 14_972_932),
+        ("3enet_a", 0, 26_478_627, 9_497_763),
+        ("3enet_b", 0, 1_943_636, 1_943_636),
+    ],
+)
+def test_backbones_train_the_published_part(preset, branch, total, trained, paper_models):
+    backbone = paper_models[preset][branch].backbone
+    sizes = {name: np.prod(shape) for name, shape in backbone.net.shapes if name in backbone.net.trainable}
+    assert sum(sizes.values()) == total
+    assert sum(size for name, size in sizes.items() if not backbone.in_frozen_part(name)) == trained
+
+
+def test_six_compact_members_cost_under_a_hundredth_of_one_of_the_papers(paper_models):
+    def flops(model):
+        net, backbone = model.networks[0], model.backbone
+        features = Features(*(np.zeros((1, 6, size), "f") for size in (backbone.pooled_size, 4, backbone.map_size)))
+        lowered = jax.jit(sample_logits, static_argnums=0).lower(net, net.initialise(jax.random.key(0)), {}, features)
+        return lowered.cost_analysis()["flops"]
+
+    assert 100 * flops(next(models("mcua", **{"context.network": "compact"}))) < flops(paper_models["mcua"][0])
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_a_preset_survives_being_stored(preset):
+    config = resolve(load_config(preset), (700, 460))
+    assert config.name == preset and from_dict(json.loads(json.dumps(to_dict(config)))) == config
+
+
+def test_small_images_keep_the_members_that_fit():
+    (branch,) = resolve(load_config("laptop"), (96, 96)).branches
+    assert branch.size == (224, 224) and [member.tuples for member in branch.members] == [((0,),), ((0,),)]
+
+
+def test_overrides_reach_lists_and_unset_fields():
+    changes = {
+        "branches.weights": "007",
+        "branches.1.size": "300,224",
+        "branches.0.trained_blocks": "all",
+        "finetune.steps": "3",
+        "finetune.learning_rate": "1e-3",
+        "gate.samplers": "laplace,swag",
+        "balance_classes": "true",
+        "magnification": "100",
+    }
+    config = load_config("mcua", changes)
+    assert [branch.weights for branch in config.branches] == ["007"] * 3
+    assert [branch.size for branch in config.branches] == [(448, 336), (300, 224), (448, 336)]
+    assert (config.finetune.steps, config.finetune.learning_rate, config.branches[0].trained_blocks) == (3, 1e-3, "all")
+    assert (config.gate.samplers, config.balance_classes, config.magnification) == (("laplace", "swag"), True, "100")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("fold", "3", "use: .*folds"),
+        ("folds", "1", "config.folds cannot be 1"),
+        ("branches.7.patch", "3", "use: 0, 1, 2"),
+        ("context.dropout", "lots", "context.dropout cannot be 'lots'"),
+    ],
+)
+def test_a_bad_override_is_named(name, value, message):
+    with pytest.raises(UserError, match=message):
+        load_config("mcua", {name: value})
+
+
+def test_tuples_outside_the_grid_are_refused():
+    config = load_config("mcua")
+    with pytest.raises(UserError, match="1x3 grid"):
+        resolve(replace(config, branches=(replace(config.branches[0], size=(448, 224)),)), (448, 336))

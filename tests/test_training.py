@@ -1,0 +1,253 @@
+import shutil
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from helpers import held_out_logits, read_csv, tiny, write_images, write_manifest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mcua_jax import UserError, devices, evaluate, load_config, train
+from mcua_jax.config import Context, resolve
+from mcua_jax.data import synthetic
+from mcua_jax.data.images import decode
+from mcua_jax.data.sources import open_source
+from mcua_jax.models.backbone import Activations, load_backbone, patch_logits
+from mcua_jax.models.branch import BranchModel, extract, head_of
+from mcua_jax.models.layers import Mode
+from mcua_jax.pipelines import train as train_pipeline
+from mcua_jax.pipelines.classifier import Classifier
+from mcua_jax.run import Run
+from mcua_jax.training import checkpoints
+from mcua_jax.training.batches import class_weights, shuffled
+from mcua_jax.training.finetune import PatchBatch, finetune_step
+from mcua_jax.training.members import context_step
+from mcua_jax.training.optimiser import make_optimiser, start_training
+
+KEY = jax.random.key(0)
+
+
+@given(st.integers(1, 30), st.integers(1, 9))
+def test_an_epoch_lists_every_example_once(length, count):
+    drawn = np.concatenate([shuffled((0,), length, step, count) for step in range(length)])
+    assert (np.sort(drawn.reshape(count, length)) == np.arange(length)).all()
+
+
+def test_balanced_classes_weigh_the_same():
+    labels = np.array([0] * 9 + [2])
+    assert np.bincount(labels, class_weights(labels, 3, True)[labels]).tolist() == pytest.approx([5, 0, 5])
+
+
+def test_the_papers_optimiser_is_plain_adam():
+    import optax
+
+    weights, gradients = {"a.weight": np.ones(3, "f")}, {"a.weight": np.float32([1, -2, 1e-9])}
+    ours, adam = make_optimiser(load_config("mcua").finetune), optax.adam(1e-4, 0.9, 0.999, 1e-8)
+    updates = [optimiser.update(gradients, optimiser.init(weights), weights)[0] for optimiser in (ours, adam)]
+    jax.tree.map(np.testing.assert_allclose, *updates)
+
+
+def small_step(frozen_norm, preset="demo", **changes):
+    config = resolve(
+        load_config(preset, {"precision": "float32", "finetune.frozen_norm": frozen_norm} | changes), (96, 64)
+    )
+    backbone, weights, _ = load_backbone(config.branches[0], 3, KEY)
+    model = BranchModel.of(config, config.branches[0], backbone, 3)
+    shared, own = backbone.divide(weights, frozen_norm)
+    state = jax.tree.map(lambda x: np.stack([x] * 3), start_training(backbone.net, config.finetune, own))
+    frames = np.stack([synthetic.draw(n % 3, n, model.branch.frame) for n in range(6)])
+    picks = np.array([[2, 3, 4, 5], [0, 1, 4, 5], [0, 1, 2, 3]])
+    batch = PatchBatch(frames, np.zeros((6, 2), int), np.zeros(6, int), np.arange(6) % 3, picks, np.ones((3, 4)))
+    return config, model, weights, (state, shared, batch, KEY, 0)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+@pytest.mark.parametrize("frozen_norm", ["batch", "fixed"])
+def test_folds_trained_together_get_the_gradients_of_one_trained_plainly(frozen_norm, platform, monkeypatch):
+    monkeypatch.setattr(devices, "platform", lambda: platform)
+    config, model, weights, arguments = small_step(frozen_norm, **{"branches.trained_blocks": 1})
+    state, losses = jax.jit(lambda *rest: finetune_step(model, config.finetune, *rest))(*arguments)
+    backbone, batch = model.backbone, arguments[2]
+
+    def plain_loss(weights, rows):
+        x = backbone.prepare(batch.frames[rows, :32, :32] / np.float32(255), model.dtype)
+        x, weights = backbone.run(weights, x, range(2), Mode(frozen_norm == "batch"))
+        x, weights = backbone.run(weights, x, range(2, 3), Mode(True))
+        return -jax.nn.log_softmax(patch_logits(weights, x.pooled[0]))[np.arange(4), batch.labels[rows]].mean(), weights
+
+    (loss, moved), gradients = jax.value_and_grad(plain_loss, has_aux=True)(weights, batch.picks[1])
+    assert losses[1] == pytest.approx(float(loss), rel=1e-5)
+    first_moments = state.optimiser[0][0].mu
+    assert set(first_moments) == {name for name in backbone.net.trainable if name.startswith(("blocks.2", "head"))}
+    for name, value in first_moments.items():
+        np.testing.assert_allclose(10 * value[1], gradients[name], rtol=1e-3, atol=1e-5)
+    assert len(state.statistics) == (6 if frozen_norm == "batch" else 2)
+    for name, value in state.statistics.items():
+        np.testing.assert_allclose(value[1], moved[name], rtol=1e-4, atol=1e-6)
+
+
+def test_planes_are_flattened_by_channel_then_row_then_column():
+    _, model, weights, (_, _, batch, *_) = small_step("fixed", **{"context.network": "planes"})
+    stacked = jax.tree.map(lambda x: x[None], weights)
+    values = extract(model, 32, {}, stacked, batch.frames[:1], np.zeros(1, int))[0, 0, 1]
+    patch = model.backbone.prepare(batch.frames[:1, :32, 32:64] / np.float32(255), model.dtype)
+    maps = model.backbone.run_trained(weights, Activations(patch.maps))[0].maps[0]
+    np.testing.assert_allclose(values[32:].reshape(32, 4, 4), maps.transpose(2, 0, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.parametrize(
+    ("preset", "changes"),
+    [("mcua", {"branches.architecture": "resnet18"}), ("best", {"branches.trained_blocks": 2})],
+)
+def test_both_training_steps_lower_for_accelerators(preset, changes, platform, monkeypatch):
+    monkeypatch.setattr(devices, "platform", lambda: {"cuda": "gpu"}.get(platform, platform))
+    changes = changes | {"branches.weights": "random", "precision": "bfloat16"}
+    config, model, weights, arguments = small_step("batch", preset, **changes)
+    net, size = model.networks[0], model.backbone.pooled_size + model.keeps_planes * model.backbone.map_size
+    values = np.zeros((2, len(model.origins(112)), size), model.dtype)
+    state = start_training(net, config.context, net.initialise(KEY))
+    steps = [
+        (lambda *rest: finetune_step(model, config.finetune, *rest), arguments),
+        (
+            lambda *rest: context_step(net, config.context, *rest),
+            (state, head_of(weights), values, np.arange(2), np.ones(2), KEY, 0),
+        ),
+    ]
+    for step, inputs in steps:
+        exported = jax.export.export(jax.jit(step), platforms=[platform])(*inputs)
+        assert exported.platforms == (platform,) and "dot_general" in exported.mlir_module()
+
+
+def test_the_demo_learns_refers_some_and_says_that_it_is_synthetic(demo):
+    metrics = demo.metrics
+    assert 0.85 < metrics["static"]["accuracy"] < metrics["selective"]["wa_acc"]
+    assert 0.05 < metrics["selective"]["abstain"] < 0.15 and metrics["split"] == "patient"
+    assert metrics["synthetic"] and "SYNTHETIC" in demo.report.read_text()
+
+
+def test_the_run_folder_is_whole_and_holds_no_pickle(trained):
+    names = {path.name for path in trained.iterdir()}
+    assert {"config.json", "folds.csv", "predictions.csv", "metrics.json", "report.html", "tensorboard"} <= names
+    assert "in_progress" not in names and list(trained.glob("tensorboard/tiny/finetune/events*"))
+    assert held_out_logits(trained).shape == (36, 4, 6, 3)
+    folds = {(row["patient"], row["fold"]) for row in read_csv(trained / "folds.csv")}
+    assert len(folds) == 18
+
+
+def test_checkpoints_give_the_saved_held_out_logits(run_copy, manifest):
+    run = Run.open(run_copy)
+    classifier = Classifier.load(run)
+    logits = classifier.logits([classifier.prepare(decode(e.source)) for e in open_source(manifest).examples])
+    own_fold = logits.members["mc_dropout"][np.arange(36), run.images().folds]
+    np.testing.assert_allclose(own_fold, held_out_logits(run_copy), atol=1e-4)
+
+
+def test_shuffled_labels_give_chance_accuracy(tmp_path):
+    dataset = synthetic.synthetic_dataset()
+    labels = np.random.default_rng(0).permutation([example.label for example in dataset.examples])
+    examples = tuple(
+        replace(e, label=str(label), patient="") for e, label in zip(dataset.examples, labels, strict=True)
+    )
+    accuracy = train("demo", replace(dataset, examples=examples), tmp_path).metrics["static"]["accuracy"]
+    assert accuracy == pytest.approx(1 / 3, abs=0.09)
+
+
+def fold_weights(folder, fold):
+    root = folder / "checkpoints/tiny"
+    backbone = checkpoints.load(root / "backbone")
+    own = {name: value[fold] for name, value in backbone["folds"].items()}
+    return jax.tree.leaves([backbone["shared"], own, *map(checkpoints.load, sorted(root.glob(f"fold{fold}/*")))])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"branches__trained_blocks": 1, "finetune__frozen_norm": "batch", "gate__samplers": "mc_dropout,laplace"},
+        {"branches__trained_blocks": 1, "augmentation": "stain"},
+        {"branches__trained_blocks": 0},
+    ],
+    ids=["own statistics", "shared frozen pass", "shared features"],
+)
+def test_a_folds_weights_ignore_its_held_out_pixels_and_labels(changes, manifest, tmp_path, monkeypatch):
+    dataset, config = open_source(manifest), tiny(**changes)
+    folds = Run.open(train(config, dataset, tmp_path / "before").folder).images().folds
+    others = iter(synthetic.synthetic_dataset().examples[20:])
+    examples = [
+        replace(example, source=next(others).source, label="sparse") if fold == 1 else example
+        for example, fold in zip(dataset.examples, folds, strict=True)
+    ]
+    monkeypatch.setattr(train_pipeline, "assign_folds", lambda *arguments: folds)
+    train(config, replace(dataset, examples=tuple(examples)), tmp_path / "after")
+
+    def unchanged(fold):
+        pairs = zip(fold_weights(tmp_path / "before", fold), fold_weights(tmp_path / "after", fold), strict=True)
+        return all(np.array_equal(*pair) for pair in pairs)
+
+    assert unchanged(1) and not unchanged(0)
+
+
+def test_streaming_and_recomputing_give_the_resident_result(trained, manifest, tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "resident_bytes", lambda: 0)
+    train(tiny(cache_gb=2e-5), manifest, tmp_path)
+    np.testing.assert_allclose(held_out_logits(tmp_path), held_out_logits(trained), atol=1e-4)
+
+
+def test_another_seed_gives_another_result(trained, manifest, tmp_path):
+    train(tiny(seed=1), manifest, tmp_path)
+    assert np.abs(held_out_logits(tmp_path) - held_out_logits(trained)).max() > 0.01
+
+
+def test_every_sampler_trains_with_the_planes_network(manifest, tmp_path):
+    samplers = ["mc_dropout", "deterministic", "deep_ensemble", "laplace", "swag"]
+    config = tiny(
+        folds=2,
+        gate__samplers=samplers,
+        gate__samples=2,
+        gate__score="entropy",
+        branches__members=[{"name": "squares"}],
+    )
+    config = replace(config, context=Context(network="planes", steps=2, batch_size=2, clean_views=1, augmented_views=0))
+    rules = train(config, manifest, tmp_path).metrics["rules"]
+    assert {row["sampler"] for row in rules} == set(samplers)
+    assert evaluate(tmp_path, sampler="swag").metrics["gate"]["sampler"] == "swag"
+
+
+def test_a_given_split_is_obeyed_and_scored_as_new_images(tmp_path):
+    rows = [
+        row | {"split": "test" if n % 12 < 4 else "train"} for n, row in enumerate(write_images(tmp_path / "images"))
+    ]
+    data = write_manifest(tmp_path / "images/split.csv", rows)
+    own = train(tiny(), data, tmp_path / "run")
+    predictions = read_csv(own.folder / "predictions.csv")
+    assert [row["path"] for row in predictions] == [row["path"] for row in rows if row["split"] == "test"]
+    assert own.metrics["split"] == "given" and {row["fold"] for row in predictions} == {"test"}
+    again = read_csv(evaluate(own.folder, data).folder / "predictions.csv")
+    for first, second in zip(predictions, again, strict=True):
+        assert float(first["p_sparse"]) == pytest.approx(float(second["p_sparse"]), abs=1e-4)
+
+
+def test_a_leaking_split_is_refused_or_stamped(tmp_path):
+    rows = [
+        row | {"split": "test" if n % 12 < 3 else "train"} for n, row in enumerate(write_images(tmp_path / "images"))
+    ]
+    data = write_manifest(tmp_path / "images/split.csv", rows)
+    with pytest.raises(UserError, match=r"3 patients .* crowded1.*\n.*--allow_leaks"):
+        train(tiny(), data, tmp_path / "run")
+    result = train(tiny(), data, tmp_path / "run", allow_leaks=True)
+    assert result.metrics["leaks"] and "LEAKING" in evaluate(result.folder).report.read_text()
+    assert read_csv(result.folder / "predictions.csv")[0]["warning"] == "leaking split"
+
+
+def test_copies_stay_in_one_fold_even_image_wise(tmp_path):
+    write_images(tmp_path / "images")
+    for seed in range(6):
+        decode(tmp_path / f"images/crowded/{seed}.png").rotate(90, expand=True).save(
+            tmp_path / f"images/crowded/{seed}.jpg"
+        )
+    shutil.copy(tmp_path / "images/sparse/0.png", tmp_path / "images/crowded/x.png")
+    result = train(tiny(split="image"), tmp_path / "images", tmp_path / "run")
+    folds = {row["path"]: row["fold"] for row in read_csv(result.folder / "folds.csv")}
+    assert all(folds[f"crowded/{seed}.png"] == folds[f"crowded/{seed}.jpg"] for seed in range(6))
+    assert folds["sparse/0.png"] == folds["crowded/x.png"] and result.metrics["split"] == "image"
