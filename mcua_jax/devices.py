@@ -71,14 +71,14 @@ def _sharding(*axes: str) -> NamedSharding:
     return NamedSharding(Mesh(np.array(jax.devices()), ("batch",)), PartitionSpec(*axes))
 
 
-def replicate(tree: T) -> T:
+def replicate(tree: Any) -> Any:
     """Puts arrays that every host holds alike on every device."""
     if jax.process_count() == 1:
         return jax.device_put(tree, _sharding())
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(_sharding(), np.asarray(x)), tree)
 
 
-def spread(tree: T) -> T:
+def spread(tree: Any) -> Any:
     """Inside `jit`, divides each array's first axis among the devices."""
     return tree if jax.device_count() == 1 else jax.lax.with_sharding_constraint(tree, _sharding("batch"))
 

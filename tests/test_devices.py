@@ -17,7 +17,8 @@ FLAGS = [*TINY_FLAGS, *(f"--config.{name}={value}" for name, value in UNEVEN.ite
 HOST = """
 import sys, jax
 address, number, *arguments = sys.argv[1:]
-jax.distributed.initialize(address, 2, int(number), coordinator_bind_address=address, cluster_detection_method="deactivate")
+loopback = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+jax.distributed.initialize(address, 2, int(number), **loopback)
 from mcua_jax.cli.main import main
 sys.exit(main(arguments))
 """

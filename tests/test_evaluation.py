@@ -111,7 +111,7 @@ def test_the_files_agree_with_each_other(evaluation):
         read_csv(evaluation.folder / "predictions.csv"),
         json.loads((evaluation.folder / "metrics.json").read_text()),
     )
-    assert list(rows[0])[:9] == ["path", "label", "patient", "fold", "prediction", "referral", "best_guess", "uncertainty", "voters"]
+    assert ",".join(rows[0]).startswith("path,label,patient,fold,prediction,referral,best_guess,uncertainty,voters,p_")
     answered = [row for row in rows if row["prediction"]]
     assert all(bool(row["prediction"]) != bool(row["referral"]) == (row["voters"] == "0") for row in rows)
     assert stored["static"]["accuracy"] == np.mean([row["best_guess"] == row["label"] for row in rows])

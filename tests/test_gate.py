@@ -128,20 +128,20 @@ THRESHOLDS = np.linspace(0.2, 1, 17)
 
 
 def clustered_sample(rng, patients, images=20):
-    """A patient is wholly right or wholly wrong, and more likely wrong the more uncertain: the error at `t` is 0.15 t^2."""
+    """A patient is wholly right or wholly wrong, and the error at the threshold `t` is 0.15 t^2."""
     level = rng.random(patients)
     wrong = np.repeat(rng.random(patients) < 0.45 * level**2, images)
     answered = np.repeat(level, images) < THRESHOLDS[:, None]
     return answered, np.broadcast_to(wrong, answered.shape), np.repeat(np.arange(patients), images)
 
 
-@pytest.mark.parametrize("patients", [60, 400])
+@pytest.mark.parametrize("patients", [60, 1500])
 def test_the_bound_holds_with_clustered_errors_and_would_not_by_image(patients):
     rng, broken, broken_by_image, certified = np.random.default_rng(0), 0, 0, 0
     for _ in range(200):
         answered, wrong, groups = clustered_sample(rng, patients)
-        by_patient = certify(answered, wrong, groups, 0.05, 0.9).index
-        by_image = certify(answered, wrong, np.arange(len(groups)), 0.05, 0.9).index
+        by_patient = certify(answered, wrong, groups, 0.05, 0.9).chosen
+        by_image = certify(answered, wrong, np.arange(len(groups)), 0.05, 0.9).chosen
         certified += by_patient is not None
         broken += by_patient is not None and 0.15 * THRESHOLDS[by_patient] ** 2 > 0.05
         broken_by_image += by_image is not None and 0.15 * THRESHOLDS[by_image] ** 2 > 0.05
@@ -155,7 +155,7 @@ def test_the_estimate_of_more_patients_is_enough_and_not_wasteful():
         return certify(answered, ~answered, np.arange(patients), 0.05, 0.95)
 
     more = flawless(20).more_patients
-    assert flawless(20 + more).index == 4 and flawless(15 + more).index is None
+    assert flawless(20 + more).chosen == 4 and flawless(15 + more).chosen is None
 
 
 def test_no_number_of_patients_certifies_a_bad_model():

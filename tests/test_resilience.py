@@ -22,7 +22,8 @@ from mcua_jax.training import checkpoints, finetune
 
 # Runs the command, and sends itself a signal at the given call of the given function.
 STOPPER = """
-import importlib, os, sys
+import importlib, os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits an ignored one
 module, owner, name, when, number, *arguments = sys.argv[1:]
 target = importlib.import_module(module)
 target = getattr(target, owner) if owner else target
@@ -65,9 +66,7 @@ def test_a_stopped_run_resumes_to_the_same_result(point, number, resumed, traine
     flags = [*TINY_FLAGS, f"--data={manifest}", f"--workdir={tmp_path}"]
     flags += ["--config.checkpoint_seconds=0"] if number == signal.SIGKILL and resumed else []
     command = [sys.executable, "-c", STOPPER, *map(str, point), str(int(number)), "train", *flags]
-    # A shell's background jobs inherit an ignored SIGINT.
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    stopped = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, preexec_fn=restore)
+    stopped = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert stopped.returncode == (-number if number == signal.SIGKILL else 130), stopped.stderr
     assert "Traceback" not in stopped.stderr
     with pytest.raises(UserError, match="has not finished"):

@@ -62,7 +62,7 @@ def test_trunk_once_equals_fifty_whole_passes(trained_net):
 
     passes = [whole_pass(keys) for keys in draws[DROPOUT_KEYS]]
     expected = np.stack([logits for logits, _ in passes], 2)
-    np.testing.assert_allclose(sample(net, weights, draws, FEATURES), expected, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(sample(net, weights, draws, FEATURES), expected, atol=1e-5 * np.abs(expected).max())
     jax.tree.map(np.testing.assert_array_equal, passes[-1][1], weights)
 
 

@@ -95,7 +95,8 @@ def _audit(call: Invocation) -> int:
 
 def _calibrate(call: Invocation) -> int:
     result = mcua_jax.calibrate(**call.options)
-    goal = f"an error of at most {100 * result.max_error:g}% among answered images, at {100 * result.confidence:g}% confidence"
+    goal = f"an error of at most {100 * result.max_error:g}% among answered images"
+    goal += f", at {100 * result.confidence:g}% confidence"
     if result.threshold is None:
         remedy = f"about {result.more_patients} more patients needed"
         if result.more_patients is None:

@@ -16,7 +16,8 @@ _SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", ".ds_store", "__maco
 
 def find_images(root: Path) -> list[Path]:
     """Every image below `root`, in name order. Anything else is named in the log, unless a system left it."""
-    images, others = [], []
+    images: list[Path] = []
+    others: list[Path] = []
     for folder, subfolders, files in os.walk(root, onerror=_refuse, followlinks=True):
         here = Path(folder)
         others += [here / name for name in subfolders if name.startswith(".") and not _is_stray(name)]

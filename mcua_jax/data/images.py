@@ -21,6 +21,8 @@ _TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels. {_USE_SLIDE}"
 
 # MAX_PIXELS is lower than the size that Pillow warns of, so its warning would only repeat our error.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# Pillow's own reader scrambles 16-bit TIFFs that store their channels as planes.
+TiffImagePlugin.READ_LIBTIFF = True
 
 
 class UnreadableImage(UserError):

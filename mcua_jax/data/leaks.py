@@ -15,11 +15,13 @@ def find_leaks(
 ) -> list[str]:
     """One sentence for each kind of overlap between the `unseen` images and the rest."""
     leaks = []
-    trained_on = {name_key(patients[row]) for row in np.flatnonzero(~unseen)} - {""}
-    if shared := sorted({patients[row] for row in np.flatnonzero(unseen) if name_key(patients[row]) in trained_on}):
+    trained_on = {name_key(patients[row]) for row in np.flatnonzero(~unseen).tolist()} - {""}
+    if shared := sorted(
+        {patients[row] for row in np.flatnonzero(unseen).tolist() if name_key(patients[row]) in trained_on}
+    ):
         leaks.append(f"{len(shared)} patients are in both the training and the scored images: {first_few(shared)}.")
     pictures = connected(len(paths), copies)
-    if repeated := [paths[row] for row in np.flatnonzero(unseen & np.isin(pictures, pictures[~unseen]))]:
+    if repeated := np.array(paths)[unseen & np.isin(pictures, pictures[~unseen])].tolist():
         leaks.append(f"{len(repeated)} scored images are copies of training images: {first_few(repeated)}.")
     return leaks
 

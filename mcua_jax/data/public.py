@@ -77,7 +77,7 @@ def download(name: str) -> Path:
             pooch.retrieve(archive.url, _checksum(archive, file), file, folder.parent, unpack, progressbar=True)
         except (OSError, ValueError) as error:
             raise UserError(
-                f"Could not fetch {name} from {archive.url}: {error}\nTry again, or unpack a copy and pass it as --data."
+                f"Could not fetch {name} from {archive.url}: {error}\nTry again, or pass an unpacked copy as --data."
             ) from error
         scratch.rename(folder)
         (folder.parent / file).unlink()

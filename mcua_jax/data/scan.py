@@ -25,7 +25,7 @@ from mcua_jax.tiling import Size
 
 T = TypeVar("T")
 Framing = tuple[Size, bool]
-_THUMBNAIL = (192, 192)
+_THUMBNAIL = (256, 256)
 _SHAPE_TOLERANCE = 1.1
 
 

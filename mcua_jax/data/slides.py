@@ -32,9 +32,7 @@ class Slide:
         try:
             return cls(path, openslide.OpenSlide(path))
         except openslide.OpenSlideError as error:
-            raise UserError(
-                f"OpenSlide cannot open {path}: {error}. It reads SVS, NDPI and tiled TIFF; `mcua predict` reads plain images."
-            ) from error
+            raise UserError(f"OpenSlide cannot open {path}: {error}. For a plain image, use `mcua predict`.") from error
 
     @property
     def microns_per_pixel(self) -> float | None:

@@ -15,7 +15,7 @@ from mcua_jax.run import Run
 
 @dataclass(frozen=True)
 class Explanation:
-    """`evidence` is for the class numbered `label`. `feature_maps` are a patch, then its first and last layer's maps."""
+    """`evidence` is for the class numbered `label`. `feature_maps` are a patch, then first and last layer maps."""
 
     picture: Image.Image
     prediction: Prediction
@@ -37,7 +37,7 @@ def draw_explanation(explanation: Explanation, name: str, run: Run) -> Figure:
         figure = Figure((12, sum(heights) + 0.4), layout="constrained")
         stamp = " [synthetic data]" if run.data.synthetic else ""
         figure.suptitle(f"{name}: {outcome}, probability {prediction.probabilities[guess]:.0%}{stamp}", fontsize=13)
-        top, middle, bottom = figure.subfigures(3, height_ratios=heights)
+        top, middle, bottom = figure.subfigures(3, squeeze=False, height_ratios=heights).flat
         _draw_maps(top, explanation, guess)
         _draw_members(middle.subplots(), explanation, run)
         _draw_features(bottom, explanation.feature_maps)
@@ -81,7 +81,7 @@ def _draw_members(axes: Axes, explanation: Explanation, run: Run) -> None:
     )
     for chosen, label, marker, colour in kinds:
         if chosen.any():
-            axes.scatter(uncertainty[chosen], rows[chosen], 22, colour, marker, label=label)
+            axes.scatter(uncertainty[chosen], rows[chosen], 22, color=colour, marker=marker, label=label)
     if threshold < 1e300:
         axes.axvline(threshold, color="#555", linestyle="--", linewidth=1, label=f"threshold {threshold:.3g}")
     says = zip(run.member_names, explanation.member_classes, strict=True)

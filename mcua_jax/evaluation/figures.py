@@ -10,7 +10,6 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from mcua_jax.evaluation import metrics as m
 from mcua_jax.evaluation.judge import Verdicts
@@ -42,12 +41,16 @@ def styled() -> Iterator[None]:
         yield
 
 
+def _percent(value: float, position: int) -> str:
+    return f"{round(100 * value, 6):g}%"
+
+
 def charts(metrics: Metrics, labels: m.Labels, verdicts: Verdicts) -> dict[str, bytes]:
     answered, classes = verdicts.decisions.answered, metrics["classes"]
     drawers: dict[str, Callable[[Axes], None]] = {
-        "wa_acc": partial(_sweep, metrics, "wa_acc", "WA-ACC of answered images"),
+        "wa_acc": partial(_sweep, metrics, "wa_acc", "WA-ACC of answered"),
         "abstain": partial(_sweep, metrics, "abstain", "Abstain"),
-        "referred_accuracy": partial(_sweep, metrics, "referred_accuracy", "Static accuracy of referred images"),
+        "referred_accuracy": partial(_sweep, metrics, "referred_accuracy", "Static accuracy of referred"),
         "roc_static": partial(_roc, classes, labels, verdicts.votes.static),
         "roc_selective": partial(_roc, classes, labels[answered], verdicts.decisions.probabilities[answered]),
         "risk_coverage": partial(_risk_coverage, metrics),
@@ -58,10 +61,10 @@ def charts(metrics: Metrics, labels: m.Labels, verdicts: Verdicts) -> dict[str, 
         for name, draw in drawers.items():
             figure, file = Figure((3.3, 2.7) if name in metrics["sweep"][0] else (4.6, 3.3)), io.BytesIO()
             width, height = figure.get_size_inches()
-            figure.subplots_adjust(0.68 / width, 0.48 / height, 0.96, 0.93)
+            figure.subplots_adjust(0.72 / width, 0.48 / height, 0.96, 0.93)
             axes = figure.subplots()
             axes.grid(color="#e8e8e8", linewidth=0.6)
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
+            axes.yaxis.set_major_formatter(_percent)
             draw(axes)
             if metrics["synthetic"] or metrics["leaks"]:
                 stamp = "synthetic data" if metrics["synthetic"] else "leaking split"
@@ -73,14 +76,17 @@ def charts(metrics: Metrics, labels: m.Labels, verdicts: Verdicts) -> dict[str, 
 
 def _sweep(metrics: Metrics, key: str, title: str, axes: Axes) -> None:
     rows = metrics["sweep"]
-    powers = np.log10([row["threshold"] for row in rows])
-    axes.plot(powers, np.array([row[key] for row in rows], float), ".-", color=PALETTE[0], markersize=4)
-    ticks = np.arange(0, powers.min() - 0.01, -2 if powers.min() < -4 else -1)
-    axes.set_xticks(ticks, [f"{10.0**power:g}" for power in ticks])
-    axes.set(xlabel=f"Threshold on {metrics['gate']['score']}", ylabel=title, xlim=(powers[0] - 0.1, powers[-1] + 0.1))
+    thresholds = [row["threshold"] for row in rows]
+    axes.plot(thresholds, np.array([row[key] for row in rows], float), ".-", color=PALETTE[0], markersize=4)
+    axes.update_datalim([(thresholds[0], 0), (thresholds[-1], 0)], updatey=False)
+    axes.set(xlabel=f"Threshold on {metrics['gate']['score']}", ylabel=title)
+    if thresholds[-1] > 100 * thresholds[0]:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
     used = np.median(metrics["gate"]["thresholds"])
-    if rows[0]["threshold"] <= used <= rows[-1]["threshold"]:
-        axes.axvline(np.log10(used), color="#777", linestyle="--", linewidth=0.8)
+    if thresholds[0] <= used <= thresholds[-1]:
+        axes.axvline(used, color="#777", linestyle="--", linewidth=0.8)
 
 
 def _roc(classes: Sequence[str], labels: m.Labels, probabilities: m.Probabilities, axes: Axes) -> None:
@@ -90,7 +96,7 @@ def _roc(classes: Sequence[str], labels: m.Labels, probabilities: m.Probabilitie
             lines += axes.plot(curve.false_positive_rate, curve.true_positive_rate, color=class_colour(label))
             names.append(f"{name[:30]} (AUC {curve.auc:.3f})")
     axes.plot([0, 1], [0, 1], ":", color="#999", linewidth=0.8)
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(_percent)
     axes.set(xlabel="False positive rate", ylabel="True positive rate")
     if 0 < len(lines) <= 12:
         axes.legend(lines, names, loc="lower right")
@@ -100,7 +106,7 @@ def _risk_coverage(metrics: Metrics, axes: Axes) -> None:
     names = ("Patch vote, top probability", "Static ensemble, top probability", "The run's gate")
     for row, name, colour, dashes in zip(metrics["ablation"], names, PALETTE[2::-1], (":", "--", "-"), strict=True):
         axes.plot(row["curve"]["coverage"], row["curve"]["risk"], dashes, color=colour, label=name)
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(_percent)
     axes.set(xlabel="Coverage: share of images answered", ylabel="Risk: error among answered", xlim=(0, 1))
     axes.legend(loc="upper left")
 
@@ -111,6 +117,6 @@ def _reliability(metrics: Metrics, axes: Axes) -> None:
         axes.plot(confidence, accuracy, color=colour, linewidth=1, label=f"{when.capitalize()} temperature scaling")
         axes.scatter(confidence, accuracy, 6 + 150 * count / count.sum(), colour, zorder=3)
     axes.plot([0, 1], [0, 1], ":", color="#999", linewidth=0.8)
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(_percent)
     axes.set(xlabel="Top probability", ylabel="Accuracy")
     axes.legend(loc="upper left")

@@ -87,5 +87,5 @@ def draw_heatmaps(
         by_uncertainty, axes = canvas("Uncertainty of each field with tissue")
         fields = PolyCollection(outlines, array=[result.uncertainty for result in results.values()], alpha=0.6)
         fields.set_clim(0, None if results else 1)
-        by_uncertainty.colorbar(axes.add_collection(fields), ax=axes, shrink=0.5, label=run.config.gate.score)  # type: ignore[arg-type]
+        by_uncertainty.colorbar(axes.add_collection(fields), ax=axes, shrink=0.5, label=run.config.gate.score)
     return by_class, by_uncertainty

@@ -44,7 +44,7 @@ def summarise(scored: ScoredSet, rule: Rule, verdicts: Verdicts, threshold_given
             "thresholds": _by_fold(verdicts.thresholds, images),
         },
         **headline_blocks(images, verdicts),
-        "sweep": sweep(votes, labels, MCUA_SWEEP if rule.score == "std" else ENTROPY_SWEEP),
+        "sweep": sweep(votes, labels, _sweep_thresholds(rule, votes)),
         "members": [
             {"name": name, "accuracy": m.share(means.argmax(1) == labels), "voting": m.share(voting)}
             for name, means, voting in zip(
@@ -110,6 +110,13 @@ def headline_blocks(images: Images, verdicts: Verdicts) -> Metrics:
             **_class_tables(images, decisions.probabilities, answered),
         },
     }
+
+
+def _sweep_thresholds(rule: Rule, votes: Votes) -> tuple[float, ...]:
+    """The paper's own for its score. No list suits every other score, so those follow the images' uncertainty."""
+    quantiles = np.quantile(votes.uncertainty, np.linspace(0.04, 1, 25))
+    rounded = sorted({float(f"{value:.2g}") for value in (*quantiles, 1.1 * quantiles[-1])} - {0}) or [1.0]
+    return {"std": MCUA_SWEEP, "entropy": ENTROPY_SWEEP}.get(rule.score, tuple(rounded))
 
 
 def sweep(votes: Votes, labels: m.Labels, thresholds: tuple[float, ...]) -> list[Metrics]:

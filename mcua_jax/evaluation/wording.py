@@ -28,7 +28,7 @@ def split_sentence(metrics: Metrics) -> str:
         "partial": f"{folds} folds, partly by patient: the patient is known for {known} of the images, and the others "
         "may share a patient with training images.",
         "image": f"{folds} image-wise folds: a patient's images can be on both sides, so expect less on new patients.",
-        "given": f"A given test set, scored by all {folds} fold models. The patient is known for {known} of its images.",
+        "given": f"A given test set, scored by all {folds} fold models. The patient is known for {known} of it.",
     }[metrics["split"]]
 
 

@@ -52,7 +52,7 @@ class Backbone:
 
     def prepare(self, patches: Patches, dtype: np.dtype) -> Activations:
         """Takes pixels from 0 to 1."""
-        mean, deviation = np.float32(self.statistics)  # type: ignore[misc, arg-type]
+        mean, deviation = np.array(self.statistics, np.float32)
         return Activations(((patches - mean) / deviation).astype(dtype))
 
     def run(self, weights: Weights, x: Activations, blocks: range, mode: Mode) -> tuple[Activations, Weights]:

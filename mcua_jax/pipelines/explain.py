@@ -1,5 +1,6 @@
 """`mcua explain`."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -91,7 +92,7 @@ def class_probability(
 def occlusion_evidence(classifier: Classifier, picture: Image.Image, label: int) -> Float[np.ndarray, "row column"]:
     """How far the class's log odds fall when each cell of a grid is hidden. It works for any backbone."""
     shape = _ROWS, min(round(_ROWS * picture.width / picture.height), _MOST_COLUMNS)
-    masks = np.eye(np.prod(shape) + 1, np.prod(shape), -1, bool).reshape(-1, *shape)
+    masks = np.eye(math.prod(shape) + 1, math.prod(shape), -1, bool).reshape(-1, *shape)
     batches = np.array_split(masks, -(-len(masks) // classifier.ensemble.batch_size))
     probability = np.concatenate(
         [

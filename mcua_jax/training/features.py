@@ -96,7 +96,7 @@ class FeatureTable:
 
 @contextmanager
 def feature_table(extractor: Extractor, rows: Pairs, folder: Path, budget_gb: float) -> Iterator[FeatureTable]:
-    """Fills a file in `folder` with the first `rows` that fit the budget, going on from where an earlier try stopped."""
+    """Fills a file in `folder` with the first `rows` that fit the budget, or finishes filling it."""
     model, stride = extractor.model, extractor.model.branch.context_stride
     shape = len(model.origins(stride)), model.backbone.pooled_size + model.keeps_planes * model.backbone.map_size
     path = folder / f"features.{model.dtype}"

@@ -52,13 +52,13 @@ class Task:
             return 0, state
         leaves = checkpoints.load(self.folder / str(steps[-1]), f"Delete {self.folder} to redo that part")
         log.info(f"Resuming {self.name} from step {steps[-1]}.")
-        return steps[-1], jax.tree.structure(state).unflatten([leaves[name] for name in sorted(leaves)])
+        return steps[-1], jax.tree.unflatten(jax.tree.structure(state), [leaves[name] for name in sorted(leaves)])
 
 
 def optimise(
     task: Task, state: State, advance: Callable[[State, int], tuple[State, Float[Array, "*fold"]]], steps: int
 ) -> State:
-    """Runs `advance(state, step)` from the last checkpoint. It must depend on nothing else, or resuming would differ."""
+    """Runs `advance(state, step)` from the last checkpoint. Resuming is exact if it depends on nothing else."""
     start, state = task.restore(state)
     state = devices.replicate(state)
     saved_at, earlier_loss = time.monotonic(), None

@@ -82,5 +82,5 @@ def gradient_step(
     differentiate = jax.value_and_grad(lambda parameters: loss_of(parameters | state.statistics), has_aux=True)
     (loss, moved), gradients = differentiate(state.parameters)
     updates, optimiser = make_optimiser(settings).update(gradients, state.optimiser, state.parameters)
-    parameters: Weights = optax.apply_updates(state.parameters, updates)  # type: ignore[assignment]
+    parameters: Weights = optax.apply_updates(state.parameters, updates)
     return TrainState(parameters, {name: moved[name] for name in state.statistics}, optimiser), loss

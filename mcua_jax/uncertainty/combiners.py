@@ -44,7 +44,7 @@ class Record(NamedTuple):
 
 
 class Ballot(NamedTuple):
-    """A member votes with its weight if its uncertainty is below the threshold. With no voter, the image is referred."""
+    """A member votes with its weight if its uncertainty is below the threshold. No voter means a referral."""
 
     weights: Float[np.ndarray, "image member"]
     uncertainty: Float[np.ndarray, "image member"]

@@ -19,9 +19,9 @@ _MOST_COPIES = 1000
 
 
 class Certificate(NamedTuple):
-    """`index` is the chosen threshold's, or None. Then `more_patients` is None if no number of them would do."""
+    """`chosen` is a threshold's index, or None. Then `more_patients` is None if no number of them would do."""
 
-    index: int | None
+    chosen: int | None
     more_patients: int | None = 0
 
 
