@@ -1,7 +1,8 @@
-"""Our recommended recipe: `laptop` with every block fine-tuned, more views, and all eight turns and mirrors
-at test time. The default on an accelerator; see docs/results.md.
+"""Our recommended recipe: `laptop`'s members over two fine-tuned transformers, with eight views at test time.
 
-mcua train --config=best --data=FOLDER
+The default on an accelerator; docs/results.md says what has been measured. To use a pathology model:
+
+mcua train --config=best --data=FOLDER --config.branches.1.weights=owkin/phikon
 """
 
 from dataclasses import replace
@@ -12,20 +13,16 @@ from mcua_jax.config import Config, Finetune
 
 def get_config() -> Config:
     laptop = load_config("laptop")
+    small = replace(laptop.branches[0], name="small", trained_blocks="all")
+    large = replace(small, name="large", weights="facebook/dinov2-base", trained_blocks=4)
     finetune = Finetune(
-        steps=1000,
-        learning_rate=2e-5,
-        head_rate_factor=20,
+        steps=800,
+        learning_rate=3e-5,
+        head_rate_factor=10,
         schedule="cosine",
         weight_decay=0.05,
         label_smoothing=0.1,
         clip_norm=1,
     )
-    return replace(
-        laptop,
-        name="best",
-        branches=(replace(laptop.branches[0], trained_blocks="all"),),
-        finetune=finetune,
-        context=replace(laptop.context, clean_views=2, augmented_views=6),
-        test_views=8,
-    )
+    context = replace(laptop.context, clean_views=2, augmented_views=6)
+    return replace(laptop, name="best", branches=(small, large), finetune=finetune, context=context, test_views=8)

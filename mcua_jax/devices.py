@@ -62,9 +62,9 @@ def configure() -> None:
 
 
 def resident_bytes() -> int:
-    """How large a table of images or features may be and still stay on the device."""
+    """How large a table of images or features may be and still stay on the device. It passes through host memory."""
     statistics = jax.local_devices()[0].memory_stats()
-    return statistics["bytes_limit"] // 4 if statistics else 2**29
+    return min(statistics["bytes_limit"] // 4, 2**32) if statistics else 2**29
 
 
 def _sharding(*axes: str) -> NamedSharding:
@@ -111,10 +111,10 @@ def wait_for_hosts() -> None:
 
 
 @contextmanager
-def out_of_memory_remedy(setting: str) -> Iterator[None]:
+def out_of_memory_remedy(remedy: str) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:
-        if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        raise UserError(f"The device ran out of memory. Lower --config.{setting} and use a new --workdir.") from error
+        raise UserError(f"The device ran out of memory. {remedy}.") from error

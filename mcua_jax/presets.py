@@ -47,12 +47,13 @@ def from_dict(fields: Mapping[str, Any]) -> Config:
         raise UserError(_first_problem(error, "config")) from error
 
 
-def run_python_file(path: PathLike) -> dict[str, Any]:
-    """Runs a user's config or plugin file and returns its names."""
-    if not Path(path).is_file():
+def run_python_file(path: PathLike, function: str = "") -> Any:
+    """Runs a user's config or plugin file, and returns the result of `function` if it defines one."""
+    file = Path(path).expanduser()
+    if not file.is_file():
         raise UserError(f"{path} is not a file. Check the path.")
     try:
-        return runpy.run_path(str(path))
+        return runpy.run_path(str(file)).get(function, lambda: None)()
     except ValidationError as error:
         raise UserError(f"{path}: {_first_problem(error, error.title)}") from error
 
@@ -63,7 +64,7 @@ def _first_problem(error: ValidationError, root: str) -> str:
 
 
 def _read(source: str) -> Config:
-    path = PRESET_FOLDER / f"{source}.py" if source in preset_names() else Path(source)
+    path = PRESET_FOLDER / f"{source}.py" if source in preset_names() else Path(source).expanduser()
     if not path.is_file() or path.suffix not in (".py", ".json"):
         raise UserError(
             f"--config={source} is no .py or .json file and no preset. Presets: {', '.join(preset_names())}."
@@ -73,7 +74,7 @@ def _read(source: str) -> Config:
             return from_dict(json.loads(path.read_bytes())["config"])
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is not a run's config.json. Pass one, or a Python config file.") from error
-    config = run_python_file(path).get("get_config", lambda: None)()
+    config = run_python_file(path, "get_config")
     if not isinstance(config, Config):
         raise UserError(f"{path} must define get_config(), returning a Config. The presets in configs/ show how.")
     return config

@@ -102,6 +102,7 @@ class Provenance:
     split: str
     synthetic: bool = False
     leaks: list[str] = field(default_factory=list)
+    microns_per_pixel: float | None = None
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def test_mcua_runs_at_full_network_size(tmp_path):
 
 @pytest.mark.parametrize("preset", sorted(set(preset_names()) - {"mcua", "demo"}))
 def test_a_preset_runs_end_to_end(preset, tmp_path):
-    """Everything is a seventh of its size, so the grids stay, and each branch keeps its first and last member."""
+    """At a seventh of the size, with each branch's first and last member, and ResNet-18 for the deep CNNs."""
     config = load_config(preset, BRIEF)
 
     def shrunk(branch):
@@ -52,6 +52,8 @@ def test_a_preset_runs_end_to_end(preset, tmp_path):
             name: max(getattr(branch, name) // 7, 1) for name in ("train_stride", "vote_stride", "context_stride")
         }
         members = tuple(dict.fromkeys([branch.members[0], branch.members[-1]]))
+        deep = branch.architecture in ("densenet161", "densenet169", "resnet152")
+        branch = replace(branch, architecture="resnet18") if deep else branch
         return replace(branch, size=size, short_side=48, patch=32, members=members, **strides)
 
     members, _ = brief_run(replace(config, branches=tuple(map(shrunk, config.branches))), tmp_path)

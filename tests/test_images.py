@@ -177,4 +177,4 @@ def test_copies_are_found_however_they_were_saved(tissue):
     blanks = [Image.new("L", (50, 50), level) for level in (240, 250)]
     sketches = np.stack([duplicates.sketch(picture) for picture in [*tissue, *copies, *blanks]])
     assert duplicates.duplicate_pairs(sketches, np.arange(40)).tolist() == [[n, 30 + n] for n in range(8)]
-    assert duplicates.duplicate_pairs(sketches[-2:], np.zeros(2)).tolist() == [[0, 1]]
+    assert duplicates.duplicate_pairs(sketches[[0, 0, -1, -1]], np.array([0, 0, 1, 1])).tolist() == [[0, 1]]

@@ -190,6 +190,12 @@ def test_a_bad_override_is_named(name, value, message):
         load_config("mcua", {name: value})
 
 
+def test_a_mistake_in_a_config_file_is_named(tmp_path):
+    (tmp_path / "c.py").write_text("from mcua_jax.config import Config\nget_config = lambda: Config('x', ())")
+    with pytest.raises(UserError, match=r"c\.py: Config.* cannot be \(\)"):
+        load_config(tmp_path / "c.py")
+
+
 def test_tuples_outside_the_grid_are_refused():
     config = load_config("mcua")
     with pytest.raises(UserError, match="1x3 grid"):

@@ -53,6 +53,25 @@ def test_split_folders_above_the_classes(tmp_path, scored):
     assert [example.path for example in np.array(dataset.examples)[dataset.test_side]] == [f"{scored}/grade2/c.png"]
 
 
+def test_split_folders_under_other_names_and_repeated(tmp_path):
+    touch(tmp_path, "Training_data/train/a/1.png", "Training_data/train/b/2.png", "test set/a/3.png")
+    assert [row[1::2] for row in listed(tmp_path)] == [("a", "train"), ("b", "train"), ("a", "test")]
+
+
+def test_a_doubt_about_the_level_of_the_classes_is_voiced(tmp_path, caplog):
+    open_source(touch(tmp_path, "40X/a/1.png", "40X/b/2.png", "100X/a/3.png", "100X/b/4.png"))
+    assert "taken to be 100X, 40X. If they are the subfolders (a, b)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("folders", "labels"), [(("adenosis", "adenosis", "fibro"),) * 2, (("one", "two", "two"), ("benign",) * 3)]
+)
+def test_breakhis_keeps_the_labels_of_subtype_folders(tmp_path, folders, labels):
+    names = "SOB_B_A-14-1AB-40-001.png", "SOB_B_A-14-2-40-001.png", "SOB_B_F-14-1CD-40-001.png"
+    touch(tmp_path, *(f"{folder}/{name}" for folder, name in zip(folders, names, strict=True)))
+    assert [row[1:3] for row in listed(tmp_path)] == list(zip(labels, ("14-1", "14-2", "14-1"), strict=True))
+
+
 @pytest.mark.parametrize("names", [("a/1.png", "b/2.png", "lost.png"), ("train/a/1.png", "other/lost.png")])
 def test_an_image_outside_the_classes_is_never_skipped(tmp_path, names):
     with pytest.raises(UserError, match=r"lost\.png"):
@@ -208,6 +227,7 @@ def test_tfds_trains_without_tensorflow_on_images_smaller_than_a_patch(tmp_path,
     # Otherwise TFDS looks for its public bucket.
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
     rows = write_images(tmp_path, 8, size=(24, 24))
+    hidden = rows[5] | {"label": -1}
 
     class TinyTissue(tfds.core.GeneratorBasedBuilder):
         VERSION = tfds.core.Version("1.0.0")
@@ -219,7 +239,7 @@ def test_tfds_trains_without_tensorflow_on_images_smaller_than_a_patch(tmp_path,
             )
 
         def _split_generators(self, dl_manager):
-            return {"train": self._generate_examples(rows[3:]), "test": self._generate_examples(rows[:3])}
+            return {"train": self._generate_examples(rows[3:]), "test": self._generate_examples([*rows[:3], hidden])}
 
         def _generate_examples(self, rows):
             return ((row["path"], {"picture": tmp_path / row["path"], "kind": row["label"]}) for row in rows)

@@ -15,9 +15,7 @@ from mcua_jax.errors import UserError, first_few
 
 # A file, or a function that returns an encoded image.
 ImageSource = Path | Callable[[], IO[bytes]]
-_SIDES = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
-    ("val", "valid", "validation"), "validation"
-)
+_SIDE = re.compile(r"(train|test|val)(ing|id|idation)?[_-]?(set|data|images)?")
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,9 @@ def natural_order(name: str) -> list[str | int]:
 
 
 def side_named(name: str) -> str | None:
-    return _SIDES.get(name_key(name))
+    """`train`, `validation` or `test` for names such as `Training_set`; None for any other."""
+    match = _SIDE.fullmatch(name_key(name))
+    return None if match is None else match[1].replace("val", "validation")
 
 
 def number_patients(patients: Iterable[str]) -> Int[np.ndarray, " image"]:

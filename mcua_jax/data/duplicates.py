@@ -23,7 +23,8 @@ def sketch(picture: Image.Image) -> UInt8[np.ndarray, "32 32"]:
 def duplicate_pairs(sketches: Sketches, digests: np.ndarray) -> Int[np.ndarray, "pair 2"]:
     """Enough pairs of rows to connect every set of copies. `digests` identify exact pixels."""
     _, first, inverse = np.unique(digests, return_index=True, return_inverse=True)
-    exact = np.stack([first[inverse], np.arange(len(digests))], 1)
+    # Pure white or black tiles are equal without being copies, and would chain their patients together.
+    exact = np.stack([first[inverse], np.arange(len(digests))], 1)[np.ptp(sketches, axis=(1, 2)) > 0]
     spectra = np.concatenate([_spectra(sketches[first[at : at + _CHUNK]]) for at in range(0, len(first), _CHUNK)])
     textured = spectra.any((1, 2))
     pairs = np.concatenate([exact, first[textured][_similar(spectra[textured])]])

@@ -1,5 +1,6 @@
 """Finding images in folders, and reading labels off the folder names."""
 
+import itertools
 import os
 from pathlib import Path
 
@@ -46,20 +47,39 @@ def _refuse(error: OSError) -> None:
 
 def label_by_folder(root: Path, files: list[Path]) -> list[Example]:
     """The class is the first folder at which the images part, below any `train` and `test` folders."""
-    folders = [file.relative_to(root).parts[:-1] for file in files]
-    # Archives often wrap everything in a folder or two.
-    while all(len(parts) > 1 for parts in folders) and len({parts[0] for parts in folders}) == 1:
-        folders = [parts[1:] for parts in folders]
+    folders = _unwrapped([file.relative_to(root).parts[:-1] for file in files])
     sides = [side_named(parts[0]) if parts else None for parts in folders]
     if any(sides):
         if outside := [file.relative_to(root) for file, side in zip(files, sides, strict=True) if not side]:
             raise UserError(f"{root} has split folders, and images outside them: {first_few(outside)}. Move those.")
-        folders = [parts[1:] for parts in folders]
+        # An archive of one side often repeats its name, as in train/train.
+        folders = _unwrapped([tuple(itertools.dropwhile(side_named, parts)) for parts in folders])
     if loose := [file.relative_to(root) for file, parts in zip(files, folders, strict=True) if not parts]:
         raise UserError(
             f"{root} has images in no class folder: {first_few(loose)}. Move them into one, or use a manifest."
         )
+    _note_repeated_subfolders(root, folders)
     return [
         Example(file.relative_to(root).as_posix(), file, parts[0].strip(), side=side or "")
         for file, parts, side in zip(files, folders, sides, strict=True)
     ]
+
+
+def _unwrapped(folders: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """Archives often wrap everything in a folder or two."""
+    while all(len(parts) > 1 for parts in folders) and len({parts[0] for parts in folders}) == 1:
+        folders = [parts[1:] for parts in folders]
+    return folders
+
+
+def _note_repeated_subfolders(root: Path, folders: list[tuple[str, ...]]) -> None:
+    """`benign/40X` and `40X/benign` have one shape, so only the user can tell which level is the class."""
+    below: dict[str, set[tuple[str, ...]]] = {}
+    for parts in folders:
+        below.setdefault(parts[0], set()).add(parts[1:2])
+    first, *others = below.values()
+    if others and len(first) > 1 and all(names == first for names in others):
+        log.warning(
+            f"The classes of {root} are taken to be {first_few(below)}. "
+            f"If they are the subfolders ({first_few(sorted(map(''.join, first)))}), use a manifest instead."
+        )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mcua_jax.data.dataset import Example, name_key, side_named
 from mcua_jax.errors import UserError
+from mcua_jax.progress import log
 
 _COLUMNS = ("path", "label", "patient", "split")
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "-", "?"}
@@ -29,7 +30,8 @@ def read_manifest(file: Path) -> list[Example]:
                 continue
             where = f"{file}, line {reader.line_num}"
             if any(cells[len(header) :]):
-                raise UserError(f"{where} has more cells than the header. Quote cells that contain {delimiter!r}.")
+                remedy = f"Quote cells that contain {delimiter!r}; in R, write it with row.names=FALSE."
+                raise UserError(f"{where} has more cells than the header. {remedy}")
             examples.append(_example(dict(zip(header, cells, strict=False)), "split" in header, file.parent, where))
     except csv.Error as error:
         raise UserError(f"{file}, line {reader.line_num}: {error}. Check its quotation marks.") from error
@@ -53,9 +55,11 @@ def _check_header(file: Path, header: list[str]) -> None:
     if repeated := [name for name in _COLUMNS if header.count(name) > 1]:
         raise UserError(f"{file} has two columns called `{repeated[0]}`. Remove one.")
     # Ignoring such a column would let a patient cross folds without a word.
-    near_misses = [name for name in header if re.fullmatch(r"patients|patient[_.-]?(id|no|number)", name)]
-    if near_misses and "patient" not in header:
-        raise UserError(f"{file} has a column `{near_misses[0]}` but no `patient`. Rename it to `patient`.")
+    for name in header if "patient" not in header else ():
+        if re.fullmatch(r"patients?[_.-]?(id|no|number|name|code)?", name):
+            raise UserError(f"{file} has a column `{name}` but no `patient`. Rename it to `patient`.")
+        if re.search("patient|case|subject", name):
+            log.warning(f"{file}: the column `{name}` is ignored. If it identifies patients, rename it to `patient`.")
 
 
 def _example(cells: dict[str, str], has_split: bool, folder: Path, where: str) -> Example:

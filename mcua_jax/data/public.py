@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from mcua_jax.data.dataset import Dataset, Example, side_named
+from mcua_jax.data.folders import label_by_folder
 from mcua_jax.errors import UserError, first_few
 from mcua_jax.files import cache_folder
 from mcua_jax.progress import log
@@ -56,7 +57,7 @@ _BACH_PATIENTS = {
                 (34, 2), (35, 1), (36, 1), (37, 2), (38, 2), (39, 2), (14, 3))),
 }  # fmt: skip
 _BACH_NAME = re.compile(r"(n|b|is|iv)(\d{3})\.tif")
-_BREAKHIS_NAME = re.compile(r"SOB_(?P<label>[BM])_[A-Z]+-(?P<case>\d+-\d+)[A-Z]*-(?P<magnification>\d+)-\d+")
+_BREAKHIS_NAME = re.compile(r"SOB_(?P<subtype>[BM]_[A-Z]+)-(?P<case>\d+-\d+)[A-Z]*-(?P<magnification>\d+)-\d+")
 
 
 def download(name: str) -> Path:
@@ -97,7 +98,7 @@ def _checksum(archive: Archive, file: str) -> str:
 def recognise(root: Path, files: list[Path], magnification: str) -> Dataset | None:
     """BACH or BreakHis as its archive unpacks, with the patients that the file names give."""
     if all(_BREAKHIS_NAME.fullmatch(file.stem) for file in files):
-        return Dataset(root.name, tuple(breakhis_examples(root, files, magnification)))
+        return Dataset(root.name, tuple(_breakhis_examples(root, files, magnification)))
     photos = [file for file in files if file.parent.parent.name == "Photos" and _BACH_NAME.fullmatch(file.name)]
     others = {file for file in files if "WSI" not in file.relative_to(root).parts} - set(photos)
     if photos and others:
@@ -116,17 +117,28 @@ def _bach_example(root: Path, file: Path) -> Example:
     return Example(file.relative_to(root).as_posix(), file, _BACH_CLASSES[prefix], patients.get(int(number), ""))
 
 
-def breakhis_examples(root: Path, files: list[Path], magnification: str) -> list[Example]:
+def _breakhis_examples(root: Path, files: list[Path], magnification: str) -> list[Example]:
     """The patient is the case number without its letters, since one case recurs under several suffixes."""
-    examples = []
-    for file in files:
-        label, case, power = _BREAKHIS_NAME.findall(file.stem)[0]
+    names, examples = [_BREAKHIS_NAME.findall(file.stem)[0] for file in files], []
+    own_labels = _folder_labels(root, files, [subtype for subtype, _, _ in names])
+    for row, (file, (subtype, case, power)) in enumerate(zip(files, names, strict=True)):
         path = file.relative_to(root)
         if magnification in (power, "all"):
+            label = own_labels[row] if own_labels else {"B": "benign", "M": "malignant"}[subtype[0]]
             side = next(filter(None, map(side_named, path.parts[:-1])), "")
-            examples.append(Example(path.as_posix(), file, {"B": "benign", "M": "malignant"}[label], case, side))
+            examples.append(Example(path.as_posix(), file, label, case, side))
     if not examples:
         raise UserError(f"{root} has no BreakHis image at {magnification}X. Set --config.magnification.")
     if len(examples) < len(files):
         log.warning(f"Using the {len(examples)} of {len(files)} BreakHis images at {magnification}X (magnification).")
     return examples
+
+
+def _folder_labels(root: Path, files: list[Path], subtypes: list[str]) -> list[str] | None:
+    """The folders' names if they sort the images by diagnosis, and not by case or magnification."""
+    try:
+        labels = [example.label for example in label_by_folder(root, files)]
+    except UserError:
+        return None
+    by_subtype = len(set(zip(subtypes, labels, strict=True))) == len(set(subtypes))
+    return labels if by_subtype and len(set(labels)) > 1 else None

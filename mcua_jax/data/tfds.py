@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from mcua_jax.data.dataset import Dataset, Example, side_named
 from mcua_jax.errors import UserError
-from mcua_jax.progress import progress
+from mcua_jax.progress import log, progress
 
 
 def read_tfds(name: str) -> Dataset:
@@ -43,7 +43,10 @@ def read_tfds(name: str) -> Dataset:
         side = side_named(split) if len(splits) > 1 else ""
         if side is None:
             raise UserError(f"tfds:{name} has a split called {split!r}. Only train, validation and test are known.")
-        for index in progress(range(len(records)), f"Listing {split}", len(records)):
-            class_name = features[label].int2str(int(records[index][label]))
+        numbers = [int(records[index][label]) for index in progress(range(len(records)), split, len(records))]
+        if hidden := sum(number < 0 for number in numbers):
+            log.warning(f"tfds:{name} hides the labels of {hidden} {split} images, so they are left out.")
+        for index in (index for index, number in enumerate(numbers) if number >= 0):
+            class_name = features[label].int2str(numbers[index])
             examples.append(Example(f"{split}/{index}", partial(encoded, records, index), class_name, side=side))
     return Dataset(name, tuple(examples))

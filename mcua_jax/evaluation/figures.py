@@ -41,7 +41,7 @@ def styled() -> Iterator[None]:
         yield
 
 
-def _percent(value: float, position: int) -> str:
+def _percent(value: float, position: float) -> str:
     return f"{round(100 * value, 6):g}%"
 
 

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from mcua_jax.config import Gate
 from mcua_jax.data.folds import TEST
 from mcua_jax.data.quality import Limits
 from mcua_jax.errors import UserError
 from mcua_jax.run import CROSS_VALIDATION, Logits, Run
 from mcua_jax.uncertainty.combiners import COMBINERS, Members
 from mcua_jax.uncertainty.gate import Decisions, FittedGate, Thresholds, Votes, by_model, cross_fit
-from mcua_jax.uncertainty.scores import SCORES, to_probabilities
+from mcua_jax.uncertainty.scores import NEED_SAMPLES, SCORES, to_probabilities
 from mcua_jax.uncertainty.temperature import cross_fit_temperature, fit_temperature
 
 PATCH_VOTE = "patch vote"  # in place of a sampler: each branch's mean patch prediction is a member
@@ -28,13 +29,17 @@ class Rule(NamedTuple):
     combiner: str
 
     @classmethod
-    def of(cls, run: Run, sampler: str | None = None, score: str | None = None, combiner: str | None = None) -> "Rule":
-        """The run's own rule, with any part replaced."""
-        gate = run.config.gate
+    def of(
+        cls, gate: Gate, sampler: str | None = None, score: str | None = None, combiner: str | None = None
+    ) -> "Rule":
+        """The config's own rule, with any part replaced."""
         if sampler and sampler not in gate.samplers:
             raise UserError(f"This run drew no {sampler} samples. It has {', '.join(gate.samplers)} (gate.samplers).")
         rule = cls(sampler or gate.samplers[0], score or gate.score, combiner or gate.combiner)
         SCORES[rule.score], COMBINERS[rule.combiner]
+        if rule.score in NEED_SAMPLES and (rule.sampler == "deterministic" or gate.samples == 1):
+            flag = "--score" if sampler or score else "--config.gate.score"
+            raise UserError(f"The score {rule.score} is 0 for a single pass. Set {flag}=entropy.")
         return rule
 
 

@@ -151,4 +151,10 @@ def resampled_interval(
         statistic(np.bincount(rng.integers(count, size=count), minlength=count)[patients]) for _ in range(repeats)
     )
     defined = [value for value in values if value is not None]
-    return np.quantile(defined, [0.025, 0.975]).tolist() if defined and count > 1 else None
+    if not defined or count < 2:
+        return None
+    # With no exception to resample, the interval would be a point. These are the exact binomial bounds.
+    edge = float(0.025 ** (1 / count))
+    if min(defined) == 1 or max(defined) == 0:
+        return [edge, 1.0] if defined[0] else [0.0, 1 - edge]
+    return np.quantile(defined, [0.025, 0.975]).tolist()

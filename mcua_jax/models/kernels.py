@@ -15,12 +15,17 @@ def _is_cpu_bfloat16(x: Array) -> bool:
     return x.dtype == jnp.bfloat16 and devices.platform() == "cpu"
 
 
+def _precision(x: Array) -> str | None:
+    """By default an accelerator rounds float32 operands to 16 or 19 bits."""
+    return "highest" if x.dtype == jnp.float32 and devices.platform() != "cpu" else None
+
+
 def contract(subscripts: str, left: Array, right: Array, result_type: DTypeLike | None = None) -> Array:
     """A two-operand `einsum` in the type of `left`, which is also the result's unless another is named."""
     right, result_type = right.astype(left.dtype), result_type or left.dtype
     if _is_cpu_bfloat16(left):
         return cpu_kernels.contract(subscripts, left, right).astype(result_type)
-    return jnp.einsum(subscripts, left, right, preferred_element_type=result_type)
+    return jnp.einsum(subscripts, left, right, precision=_precision(left), preferred_element_type=result_type)
 
 
 def moments(x: Maps) -> Float[Array, "2 channel"]:
@@ -57,7 +62,12 @@ def convolve(x: Maps, kernel: Float[Array, "side side inputs outputs"], stride: 
         return cpu_kernels.convolve(x, kernel.astype(x.dtype), stride, padding)
     pads = [(padding, padding)] * 2
     return jax.lax.conv_general_dilated(
-        x, kernel.astype(x.dtype), (stride, stride), pads, dimension_numbers=("NHWC", "HWIO", "NHWC")
+        x,
+        kernel.astype(x.dtype),
+        (stride, stride),
+        pads,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        precision=_precision(x),
     )
 
 

@@ -50,7 +50,7 @@ def calibrate(
         if not 0 < value < 1:
             raise UserError(f"--{flag}={value} must be a fraction between 0 and 1.")
     run = Run.open(workdir)
-    rule, dataset = Rule.of(run), open_unseen(run, data)
+    rule, dataset = Rule.of(run.config.gate), open_unseen(run, data)
     if (unknown := sum(not example.patient for example in dataset.examples)) and not independent:
         raise UserError(
             f"{unknown} images have no patient id, and one patient's images are not independent evidence.\n"

@@ -55,7 +55,7 @@ class Classifier:
                 log.info(f"Using the threshold certified for an error of at most {stored['max_error']:.1%}.")
         if run.data.synthetic:
             log.warning("SYNTHETIC DATA: this model was trained on generated pictures, not on tissue.")
-        return cls(run, Ensemble.load(run), Judge(run), Rule.of(run), threshold)
+        return cls(run, Ensemble.load(run), Judge(run), Rule.of(run.config.gate), threshold)
 
     def prepare(self, picture: Image.Image) -> Prepared:
         return Prepared(to_frames(picture, self.run.config.branches), quality.measure(picture))

@@ -18,6 +18,7 @@ from mcua_jax.training.features import padded
 from mcua_jax.training.scoring import FoldWeights, score_fold
 
 FrameBatch = UInt8[np.ndarray, "image height width 3"]
+_MEMORY_REMEDY = "Free the device, or set JAX_PLATFORMS=cpu"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Ensemble:
     branches: list[TrainedBranch]
 
     @classmethod
+    @devices.out_of_memory_remedy(_MEMORY_REMEDY)
     def load(cls, run: Run) -> "Ensemble":
         devices.configure()
         branches = []
@@ -66,6 +68,7 @@ class Ensemble:
         folds = self.run.config.folds
         return min(branch.model.batch_size(branch.model.branch.context_stride, folds) for branch in self.branches)
 
+    @devices.out_of_memory_remedy(_MEMORY_REMEDY)
     def logits(self, frames: Mapping[Framing, FrameBatch], samplers: Sequence[str], votes: bool = False) -> Logits:
         """Every fold model's logits for any number of images, with the patches' too if `votes` is set."""
         count, size, batches = len(next(iter(frames.values()))), self.batch_size, []

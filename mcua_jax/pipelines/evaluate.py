@@ -43,12 +43,12 @@ def evaluate(
     With other data, another threshold or another rule, the results go under `evaluations/` and the run's own stay.
     """
     run = Run.open(workdir)
-    rule = Rule.of(run, sampler, score, combiner)
+    rule = Rule.of(run.config.gate, sampler, score, combiner)
     check_threshold(threshold)
     if compare and data is not None:
         raise UserError("--compare needs runs' own folds, so it cannot go with --data. Drop one of the two.")
     others = [_comparison_row(run, Run.open(other)) for other in compare]
-    variant = [*rule] if rule != Rule.of(run) else []
+    variant = [*rule] if rule != Rule.of(run.config.gate) else []
     variant += [] if threshold is None else [f"threshold_{threshold!r}"]
     if data is None:
         scored = ScoredSet.of_run(run)
@@ -85,4 +85,4 @@ def _comparison_row(run: Run, other: Run) -> Metrics:
             "Compare runs with the same data, seed, folds and split."
         )
     scored = ScoredSet.of_run(other)
-    return {"run": other.folder.name} | headline_blocks(scored.images, scored.verdicts(Rule.of(other)))
+    return {"run": other.folder.name} | headline_blocks(scored.images, scored.verdicts(Rule.of(other.config.gate)))

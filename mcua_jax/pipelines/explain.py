@@ -40,7 +40,8 @@ def explain(workdir: PathLike, inputs: PathLike | Sequence[PathLike], out: PathL
             decode(file)
         except UnreadableImage as error:
             raise UserError(f"Cannot use {file}: {error}.") from error
-    Path(out).mkdir(parents=True, exist_ok=True)
+    out = Path(out).expanduser()
+    out.mkdir(parents=True, exist_ok=True)
     classifier, seen, results = Classifier.load(run), Counter[str](), {}
     for file in files:
         seen[file.stem.casefold()] += 1

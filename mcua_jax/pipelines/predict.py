@@ -35,7 +35,7 @@ def predict(
     run, files = Run.open(workdir), list_inputs(inputs)
     header = ["path", *columns(run.classes)]
     if out is not None:
-        _check_out(Path(out))
+        _check_out(out := Path(out).expanduser())
     classifier = Classifier.load(run, threshold)
     results: dict[Path, Prediction] = {}
     sizes = []

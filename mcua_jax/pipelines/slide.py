@@ -40,7 +40,9 @@ def classify_slide(
     `slide_mpp` and `model_mpp` are the microns per pixel of the slide and of the training files, where not stored.
     """
     run, source = Run.open(workdir), Slide.open(Path(slide).expanduser())
-    model_mpp = _known(model_mpp, run.config.microns_per_pixel, "model_mpp", "the training images")
+    model_mpp = _known(
+        model_mpp, run.config.microns_per_pixel or run.data.microns_per_pixel, "model_mpp", "the training images"
+    )
     slide_mpp = _known(slide_mpp, source.microns_per_pixel, "slide_mpp", str(slide))
     width, height = (round(side * model_mpp / slide_mpp) for side in run.image_size)
     whole = source.reader.dimensions
@@ -49,7 +51,8 @@ def classify_slide(
             f"A training image covers {width}x{height} pixels of this slide, which has {whole[0]}x{whole[1]}. "
             "Check --model_mpp and --slide_mpp."
         )
-    Path(out).mkdir(parents=True, exist_ok=True)
+    out = Path(out).expanduser()
+    out.mkdir(parents=True, exist_ok=True)
     classifier = Classifier.load(run, threshold)
     lefts, tops = source.field_starts((width, height))
     fields = [Field(left, top, width, height) for top in tops for left in lefts]

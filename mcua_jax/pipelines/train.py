@@ -4,21 +4,21 @@ import re
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import jax
 import numpy as np
 
 from mcua_jax import devices
-from mcua_jax.config import Config, resolve
+from mcua_jax.config import Config, Gate, resolve
 from mcua_jax.data.audit import audit_dataset
 from mcua_jax.data.dataset import Dataset
 from mcua_jax.data.folds import TEST, assign_folds, group_images, split_name
 from mcua_jax.data.leaks import refuse_leaks
 from mcua_jax.data.scan import Scan, framing, note_other_shapes, read_sizes, scanned
 from mcua_jax.data.sources import Source, open_source
-from mcua_jax.errors import UserError
+from mcua_jax.errors import UserError, first_few
+from mcua_jax.evaluation.judge import Rule
 from mcua_jax.files import PathLike, write_json
 from mcua_jax.models.backbone import load_backbone
 from mcua_jax.models.branch import BranchModel
@@ -29,9 +29,7 @@ from mcua_jax.run import CROSS_VALIDATION, TEST_SIDE, Images, Logits, Provenance
 from mcua_jax.tiling import Size, typical_size
 from mcua_jax.training.batches import DeviceRows
 from mcua_jax.training.stages import BranchTrainer, scored_images
-from mcua_jax.uncertainty.combiners import COMBINERS
 from mcua_jax.uncertainty.samplers import SAMPLERS
-from mcua_jax.uncertainty.scores import NEED_SAMPLES, SCORES
 
 
 def default_preset(has_data: bool) -> str:
@@ -53,14 +51,12 @@ def train(
     Of several hosts, only the first evaluates, and the others return None.
     """
     config = load_config(config or default_preset(data is not None))
-    _check_gate(config)
+    _check_gate(config.gate)
     dataset = open_source("synthetic" if data is None else data, config.magnification)
     _check_dataset(dataset)
     sizes = read_sizes(dataset.examples)
     image_size = typical_size([size for size, test in zip(sizes, dataset.test_side, strict=True) if not test])
-    config = replace(
-        resolve(config, image_size), microns_per_pixel=config.microns_per_pixel or dataset.microns_per_pixel
-    )
+    config = resolve(config, image_size)
     note_other_shapes(sizes, config.branches, image_size)
     default_name = config.name if data is None else re.sub(r"[^\w.-]", "_", f"{config.name}-{dataset.name}")
     folder = Path(workdir or Path("runs", default_name)).expanduser().absolute()
@@ -83,6 +79,7 @@ def train(
         run = Run(folder, config, dataset.classes, provenance, image_size)
         devices.wait_for_hosts()
         if not finished:
+            log.info(f"Classes: {first_few(run.classes, 20)}.")
             log.info(f"Training {config.name} on {len(sizes)} images with {devices.describe()}, in {folder}")
             if devices.is_writer():
                 run.start(images, scan.thumbnails)
@@ -92,7 +89,7 @@ def train(
                     write_json(run.checkpoint(branch.name, "backbone.json"), spec)
                 model = BranchModel.of(config, branch, backbone, len(run.classes))
                 trainer = BranchTrainer(run, model, images, DeviceRows(scan.frames[framing(branch)]), first_member, key)
-                with devices.out_of_memory_remedy("branches.size"):
+                with devices.out_of_memory_remedy("Raise --config.branches.context_stride and use a new --workdir"):
                     by_branch.append(list(trainer.train(weights)))
                 first_member += len(branch.members)
             devices.wait_for_hosts()
@@ -104,14 +101,11 @@ def train(
         return evaluate(folder)
 
 
-def _check_gate(config: Config) -> None:
+def _check_gate(gate: Gate) -> None:
     """Fails on an unknown name now, and not after training."""
-    gate = config.gate
-    for registry, names in ((SAMPLERS, gate.samplers), (SCORES, [gate.score]), (COMBINERS, [gate.combiner])):
-        for name in names:
-            registry[name]
-    if gate.score in NEED_SAMPLES and (gate.samplers[0] == "deterministic" or gate.samples == 1):
-        raise UserError(f"The score {gate.score} is 0 for a single pass. Set --config.gate.score=entropy.")
+    for name in gate.samplers:
+        SAMPLERS[name]
+    Rule.of(gate)
 
 
 def _check_dataset(dataset: Dataset) -> None:
@@ -137,7 +131,9 @@ def _split(
     folds[training] = assign_folds(labels[training], groups[training], config.folds, config.seed, dataset.classes)
     images = Images.of(dataset, dataset.classes, folds, scan)
     split = split_name(patients) if training.all() else "given"
-    return images, Provenance(dataset.name, images.fingerprint(), split, dataset.synthetic, audit.leaks)
+    return images, Provenance(
+        dataset.name, images.fingerprint(), split, dataset.synthetic, audit.leaks, dataset.microns_per_pixel
+    )
 
 
 def _save_logits(run: Run, images: Images, by_fold: list[Logits]) -> None:

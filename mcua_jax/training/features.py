@@ -102,12 +102,10 @@ def feature_table(extractor: Extractor, rows: Pairs, folder: Path, budget_gb: fl
     path = folder / f"features.{model.dtype}"
     folder.mkdir(parents=True, exist_ok=True)
     path.touch()
+    slots = np.full((len(extractor.frames.rows), rows[:, 1].max() + 1), -1)
     with path.open("r+b") as file:
-        disk = DiskRows(file, shape, model.dtype)
-        slots = np.full((len(extractor.frames.rows), rows[:, 1].max() + 1), -1)
+        disk, size = DiskRows(file, shape, model.dtype), model.batch_size(stride)
         rows = rows[: int(budget_gb * 1e9 / disk.row_bytes)]
-        slots[*rows.T] = np.arange(len(rows))
-        size = model.batch_size(stride)
         done = len(disk) // size
         devices.wait_for_hosts()
         batches = extractor.batches(rows[done * size :], stride)
@@ -115,5 +113,8 @@ def feature_table(extractor: Extractor, rows: Pairs, folder: Path, budget_gb: fl
         for number, values in enumerate(progress(batches, title, -(-len(rows) // size), done), done):
             if devices.is_writer():
                 disk.write(number * size, values)
-        devices.wait_for_hosts()
-        yield FeatureTable(extractor, DeviceRows(disk), slots)
+    slots[*rows.T] = np.arange(len(rows))
+    # A network file system shows other hosts the rows only if they open the file after the writer has closed it.
+    devices.wait_for_hosts()
+    with path.open("rb") as file:
+        yield FeatureTable(extractor, DeviceRows(DiskRows(file, shape, model.dtype)), slots)

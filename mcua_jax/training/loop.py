@@ -24,6 +24,7 @@ from mcua_jax.training import checkpoints
 State = TypeVar("State")
 _LOGGED_POINTS = 200
 _HOST_SYNC_STEPS = 10
+_MEMORY_SETTINGS = {"finetune": "finetune.batch_size or branches.trained_blocks", "context": "context.batch_size"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def optimise(
     with (
         _loss_log(task, start) as record,
         _deferred_signals() as received,
-        devices.out_of_memory_remedy(f"{task.stage}.batch_size"),
+        devices.out_of_memory_remedy(f"Lower --config.{_MEMORY_SETTINGS[task.stage]} and use a new --workdir"),
     ):
         for step in progress(range(start, steps), task.name, steps, start):
             state, loss = advance(state, step)

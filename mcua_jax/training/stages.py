@@ -46,19 +46,21 @@ class BranchTrainer:
             table = None
             for fold in range(config.folds):
                 file = self.run.scratch / f"{name}-fold{fold}.npz"
-                if not file.exists():
-                    own = devices.replicate({key: value[fold] for key, value in folds.items()})
-                    # A frozen backbone has the same features in every fold, so one table serves them all.
-                    if table is None or not self.model.backbone.is_frozen:
-                        stack.close()
-                        table = self._table(stack, Extractor(self.model, shared, own, self.frames, self._key(1)), fold)
-                    logits = self._second_stage(fold, table, head_of(own))
-                    if devices.is_writer():
-                        write_arrays(file, logits.flat())
-                    devices.wait_for_hosts()
-                    if not self.model.backbone.is_frozen:
-                        self._discard(f"{name}/fold{fold}")
-                yield Logits.unflatten(read_arrays(file))
+                if file.exists():
+                    yield Logits.unflatten(read_arrays(file))
+                    continue
+                own = devices.replicate({key: value[fold] for key, value in folds.items()})
+                table = table or self._table(stack, Extractor(self.model, shared, own, self.frames, self._key(1)), fold)
+                logits = self._second_stage(fold, table, head_of(own))
+                if devices.is_writer():
+                    write_arrays(file, logits.flat())
+                devices.wait_for_hosts()
+                # A frozen backbone has the same features in every fold, so its one table serves them all.
+                if not self.model.backbone.is_frozen:
+                    table = None
+                    stack.close()
+                    self._discard(f"{name}/fold{fold}")
+                yield logits
         self._discard(name)
 
     def _key(self, *purpose: int) -> PRNGKeyArray:
