@@ -153,6 +153,13 @@ def test_an_empty_class_admits_blank_glass_and_nothing_else(tissue):
     assert reasons(limits, bad.values()) == ["", *list(bad)[1:]]
 
 
+def test_another_labs_pinker_h_and_e_is_not_referred(tissue):
+    hue, *rest = tissue[0].convert("HSV").split()
+    pinker = Image.merge("HSV", [hue.point(lambda value: 246), *rest]).convert("RGB")
+    violet = [Image.merge("HSV", [hue.point(lambda value: 190), *rest]).convert("RGB")] * 3
+    assert reasons(fit(violet, [0] * 3), [pinker]) == [""]
+
+
 def test_another_stain_is_judged_by_its_own_colours(tissue):
     green = [Image.fromarray(np.asarray(picture)[..., [1, 0, 1]]) for picture in tissue]
     assert reasons(fit(green[1:], [0] * 29), [green[0], tissue[0]]) == ["", "unfamiliar colours"]

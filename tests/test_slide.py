@@ -43,6 +43,12 @@ def test_fields_with_tissue_are_classified_at_the_training_scale(demo, tmp_path)
     assert all(picture.stat().st_size > 10_000 for picture in pictures)
 
 
+def test_edge_fields_end_at_the_edge_and_are_drawn_once(trained, tmp_path):
+    tifffile.imwrite(tmp_path / "s.tif", np.asarray(synthetic.draw(0, 0, (130, 64))), tile=(64, 64))
+    fields = classify_slide(trained, tmp_path / "s.tif", tmp_path, 0.5, 0.5).fields
+    assert [(field.x, field.unshared().x, field.unshared().width) for field in fields] == [(0, 0, 96), (34, 96, 34)]
+
+
 def test_an_unknown_scale_is_asked_for(trained, tmp_path):
     slide = write_slide(tmp_path / "s.tif")
     with pytest.raises(UserError, match="--model_mpp"):

@@ -25,9 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     log, handler = logging.getLogger("mcua_jax"), logging.StreamHandler()
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
-    # XLA and Orbax narrate their start-up; their errors still show.
+    # XLA narrates its start-up, and Orbax logs a traceback for each failure that it also raises.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    logging.getLogger("absl").setLevel(logging.ERROR)
+    logging.getLogger("absl").disabled = True
     earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if name not in COMMANDS:
@@ -37,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Error: {error}", file=sys.stderr)
     except OSError as error:
         print(
-            f"Error: {error.filename or name}: {error.strerror or error}. Mend that and run it again.", file=sys.stderr
+            f"Error: {error.filename or 'A file could not be read or written'}: {error.strerror or error}. Mend that and run it again.",
+            file=sys.stderr,
         )
     except KeyboardInterrupt:
         print("Stopped. The same command resumes the run." if name == "train" else "Stopped.", file=sys.stderr)

@@ -14,6 +14,8 @@ _BLANK_CONTRAST = 5
 _SHARE_OF_LOW = {"brightness": 0.4, "contrast": 0.2, "sharpness": 0.65, "structure": 0.55, "colour": 0.2}
 # Stains vary between labs, so a hue counts as known this many bins either side of the training images' hues.
 _HUE_SLACK = 2
+# From violet to pink. One lab covers only part of it, so training mainly in these hues makes all of them known.
+_H_AND_E = np.arange(HUE_BINS) >= 24
 
 
 def measure(picture: Image.Image) -> Float[np.ndarray, " measure"]:
@@ -64,7 +66,9 @@ class Limits:
         # Empty fields say how dark or flat an image may be, and nothing about the texture or colour of tissue.
         low = np.concatenate([extreme(everything, 0.1).min(0)[:2], extreme(textured, 0.1).min(0)[2 : len(MEASURES)]])
         common = extreme(textured, 0.9).max(0)[len(MEASURES) :] > 0.03
-        return cls(low, np.any([np.roll(common, shift) for shift in range(-_HUE_SLACK, _HUE_SLACK + 1)], axis=0))
+        known = np.any([np.roll(common, shift) for shift in range(-_HUE_SLACK, _HUE_SLACK + 1)], axis=0)
+        is_h_and_e = measures[textured, len(MEASURES) :].mean(0) @ _H_AND_E > 0.5
+        return cls(low, known | (is_h_and_e & _H_AND_E))
 
     def reasons(self, measures: Float[np.ndarray, "image measure"]) -> np.ndarray:
         """Why each image is referred, or an empty string."""

@@ -11,7 +11,7 @@ from PIL import Image
 from mcua_jax.errors import UserError
 from mcua_jax.tiling import Size
 
-_MIN_TISSUE = 0.25
+_MIN_TISSUE = 0.1
 _PLAUSIBLE_MICRONS = (0.05, 20)
 _STRIP_PIXELS = 4_000_000
 

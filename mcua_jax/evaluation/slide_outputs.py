@@ -30,6 +30,11 @@ class Field(NamedTuple):
         right, bottom = self.x + self.width, self.y + self.height
         return [[self.x, self.y], [right, self.y], [right, bottom], [self.x, bottom], [self.x, self.y]]
 
+    def unshared(self) -> "Field":
+        """A field at the slide's edge overlaps its neighbour. This is the part that is its alone."""
+        right, down = -self.x % self.width, -self.y % self.height
+        return Field(self.x + right, self.y + down, self.width - right, self.height - down)
+
 
 def _colours(classes: Sequence[str]) -> dict[str, str]:
     """By `Prediction.prediction`, which is empty for a referral."""
@@ -64,7 +69,7 @@ def draw_heatmaps(
 ) -> tuple[Figure, Figure]:
     """The class of each field, and its uncertainty."""
     millimetres = microns_per_pixel / 1000
-    outlines = [[(x * millimetres, y * millimetres) for x, y in field.outline()] for field in results]
+    outlines = [[(x * millimetres, y * millimetres) for x, y in field.unshared().outline()] for field in results]
     stamp = " [model trained on synthetic data]" if run.data.synthetic else ""
 
     def canvas(title: str) -> tuple[Figure, Axes]:
