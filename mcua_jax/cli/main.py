@@ -36,10 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
     except OSError as error:
-        print(
-            f"Error: {error.filename or 'A file could not be read or written'}: {error.strerror or error}. Mend that and run it again.",
-            file=sys.stderr,
-        )
+        where = error.filename or "A file could not be read or written"
+        print(f"Error: {where}: {error.strerror or error}. Mend that and run it again.", file=sys.stderr)
     except KeyboardInterrupt:
         print("Stopped. The same command resumes the run." if name == "train" else "Stopped.", file=sys.stderr)
         return 130
