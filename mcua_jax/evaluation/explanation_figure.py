@@ -73,7 +73,6 @@ def _draw_maps(figure: SubFigure, explanation: Explanation, guess: str) -> None:
 
 def _draw_members(axes: Axes, explanation: Explanation, run: Run) -> None:
     uncertainty, voting, threshold = explanation.member_uncertainty, explanation.voting, explanation.threshold
-    rows = np.indices(voting.shape)[0]
     kinds = (
         (voting, "voted", "o", PALETTE[0]),
         (uncertainty >= threshold, "left out: too uncertain", "x", PALETTE[5]),
@@ -81,7 +80,7 @@ def _draw_members(axes: Axes, explanation: Explanation, run: Run) -> None:
     )
     for chosen, label, marker, colour in kinds:
         if chosen.any():
-            axes.scatter(uncertainty[chosen], rows[chosen], 22, color=colour, marker=marker, label=label)
+            axes.scatter(uncertainty[chosen], np.nonzero(chosen)[0], 22, color=colour, marker=marker, label=label)
     if threshold < 1e300:
         axes.axvline(threshold, color="#555", linestyle="--", linewidth=1, label=f"threshold {threshold:.3g}")
     says = zip(run.member_names, explanation.member_classes, strict=True)

@@ -135,7 +135,7 @@ def accuracy_at_coverage(votes: Votes, labels: Labels, coverage: float) -> float
 def hard_vote(patch_logits: Sequence[Float[np.ndarray, "image *vote class"]]) -> Labels:
     """EMS-Net's rule: each patch votes, the backbones' vote shares are averaged, and ties go to the highest class."""
     classes = patch_logits[0].shape[-1]
-    shares = sum(np.eye(classes)[x.argmax(-1).reshape(len(x), -1)].mean(1) for x in patch_logits)
+    shares = np.stack([np.eye(classes)[x.argmax(-1).reshape(len(x), -1)].mean(1) for x in patch_logits]).mean(0)
     return classes - 1 - np.round(shares, 9)[:, ::-1].argmax(1)
 
 

@@ -29,7 +29,9 @@ class ScoredSet:
         """The test side of a given split, or else the held-out folds."""
         judge, images = Judge(run), run.images()
         if len(rows := np.flatnonzero(images.folds == TEST)):
-            return cls(judge, images[rows], run.logits(TEST_SIDE), run.data, lambda n: run.thumbnail(rows[n]), True)
+            return cls(
+                judge, images[rows], run.logits(TEST_SIDE), run.data, lambda n: run.thumbnail(int(rows[n])), True
+            )
         return cls(judge, judge.images, judge.logits, run.data, run.thumbnail, False)
 
     def votes(self, rule: Rule) -> tuple[Votes, Thresholds]:
