@@ -32,5 +32,5 @@ def get_config() -> Config:
         branches=(branch,),
         finetune=Finetune(probe="ridge", probe_penalty=0.3),
         context=context,
-        gate=Gate(score="margin", combiner="static_mean"),
+        gate=Gate(score="top_probability", combiner="hard_gate"),
     )
