@@ -1,8 +1,8 @@
-"""Writes a pyramidal TIFF of 50,000 x 50,000 pixels at 0.25 microns, with a disc of generated tissue on glass.
+"""Writes a pyramidal TIFF of 50,000 x 50,000 pixels at 0.25 microns, with generated tissue on glass.
 
     python benchmarks/large_slide.py FILE.tif
 
-Time `mcua slide` on it, with `/usr/bin/time -v`, to see the peak memory.
+Run `mcua slide` on it under `/usr/bin/time -v` for the peak memory. Its levels agree only roughly.
 """
 
 import sys

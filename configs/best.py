@@ -23,6 +23,7 @@ def get_config() -> Config:
         weight_decay=0.05,
         label_smoothing=0.1,
         clip_norm=1,
+        refit_head=True,
     )
     context = replace(laptop.context, clean_views=2, augmented_views=6)
     return replace(laptop, name="best", branches=(small, large), finetune=finetune, context=context, test_views=8)

@@ -68,12 +68,13 @@ class Optimisation:
 
 @dataclass(frozen=True, config=_STRICT)
 class Finetune(Optimisation):
-    """The first stage. A branch with no trained blocks fits only a `probe` to its frozen features."""
+    """The first stage. A branch with no trained blocks fits only a `probe`; `refit_head` gives others one too."""
 
     frozen_norm: Literal["batch", "fixed"] = "fixed"
     head_rate_factor: PositiveFloat = 1
     probe: Literal["ridge", "svm"] = "ridge"
     probe_penalty: PositiveFloat = 0.3
+    refit_head: bool = False
 
 
 @dataclass(frozen=True, config=_STRICT)

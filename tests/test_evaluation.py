@@ -59,7 +59,7 @@ def test_metrics_agree_with_scikit_learn(seed):
     matrix = m.confusion(labels, predicted, 3)
     np.testing.assert_array_equal(matrix, sk.confusion_matrix(labels, predicted))
     ours = [[row[name] for row in m.class_measures(matrix)] for name in m.CLASS_MEASURES]
-    np.testing.assert_allclose(ours[:3], sk.precision_recall_fscore_support(labels, predicted)[:3])
+    np.testing.assert_allclose(ours[:3], sk.precision_recall_fscore_support(labels, predicted, average=None)[:3])
     assert ours[3][1] == pytest.approx(sk.accuracy_score(labels == 1, predicted == 1))
     assert m.balanced_accuracy(matrix) == pytest.approx(sk.balanced_accuracy_score(labels, predicted))
     assert m.roc(labels == 1, probabilities[:, 1]).auc == pytest.approx(

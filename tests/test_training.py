@@ -165,7 +165,7 @@ def fold_weights(folder, fold):
     "changes",
     [
         {"branches__trained_blocks": 1, "finetune__frozen_norm": "batch", "gate__samplers": "mc_dropout,laplace"},
-        {"branches__trained_blocks": 1, "augmentation": "stain"},
+        {"branches__trained_blocks": 1, "augmentation": "stain", "finetune__refit_head": True},
         {"branches__trained_blocks": 0},
     ],
     ids=["own statistics", "shared frozen pass", "shared features"],

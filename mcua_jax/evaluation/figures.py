@@ -119,4 +119,4 @@ def _reliability(metrics: Metrics, axes: Axes) -> None:
     axes.plot([0, 1], [0, 1], ":", color="#999", linewidth=0.8)
     axes.xaxis.set_major_formatter(_percent)
     axes.set(xlabel="Top probability", ylabel="Accuracy")
-    axes.legend(loc="upper left")
+    axes.legend(loc="lower right")

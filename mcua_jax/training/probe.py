@@ -1,4 +1,4 @@
-"""The first stage for a frozen backbone: a linear patch head, fitted to cached features by scikit-learn."""
+"""A linear patch head, fitted to cached features by scikit-learn. For a frozen backbone it is the whole first stage."""
 
 import numpy as np
 from jaxtyping import Float, Int

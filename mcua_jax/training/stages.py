@@ -109,7 +109,8 @@ class BranchTrainer:
         data = TrainingSet(run.config, table, self._training_images(fold), self.images.labels, len(run.classes))
         path = head_path(run, name, fold)
         if not path.exists():
-            checkpoints.save(path, data.probe() if self.model.backbone.is_frozen else head)
+            needs_probe = self.model.backbone.is_frozen or run.config.finetune.refit_head
+            checkpoints.save(path, data.probe() if needs_probe else head)
         head = devices.replicate(checkpoints.load(path))
         for number in range(len(self.model.networks)):
             path = network_path(run, name, fold, number)
