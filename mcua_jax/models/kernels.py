@@ -7,8 +7,7 @@ from jaxtyping import Array, Float
 
 from mcua_jax import devices
 from mcua_jax.models import cpu_kernels
-
-Maps = Float[Array, "batch height width channel"]
+from mcua_jax.models.cpu_kernels import Maps
 
 
 def _is_cpu_bfloat16(x: Array) -> bool:
