@@ -19,7 +19,8 @@ HIDDEN_SHARE, RANDOM_DRAWS = 0.25, 5
 def probabilities(classifier: Classifier, file: Path, rng: np.random.Generator) -> list[float]:
     """Untouched, with the strongest evidence hidden, and with as many random cells hidden."""
     picture = decode(file)
-    label = classifier.verdicts([classifier.prepare(picture)]).decisions.classes[0]
+    batch = [classifier.prepare(picture)]
+    label = classifier.verdicts(batch, classifier.logits(batch)).decisions.classes[0]
     evidence = occlusion_evidence(classifier, picture, label)
     best = evidence > np.quantile(evidence, 1 - HIDDEN_SHARE)
     masks = [best & False, best, *(rng.permutation(best.ravel()).reshape(best.shape) for _ in range(RANDOM_DRAWS))]

@@ -28,9 +28,10 @@ from mcua_jax.training.batches import DeviceRows
 from mcua_jax.training.finetune import plan_finetuning
 from mcua_jax.training.members import context_step
 from mcua_jax.training.optimiser import start_training
-from mcua_jax.training.scoring import FoldWeights, score_fold
+from mcua_jax.training.scoring import FoldWeights
 from mcua_jax.uncertainty.samplers import Trained, mc_dropout
 
+devices.configure()
 CLASSES, IMAGES = 4, 40
 KEY = jax.random.key(0)
 # The peer's settings for each kind of device.
@@ -106,7 +107,7 @@ def infer(branch: int, precision: str) -> dict[str, float]:
     stacked = devices.replicate(jax.tree.map(lambda x: x[None], own))
     restored, stride = TrainedBranch(model, model.for_device(shared), stacked, [fold]), model.branch.context_stride
     frames = random_frames(model, model.batch_size(stride))
-    return timed(lambda: score_fold(model, fold, ["mc"], restored.values(frames, 1, stride)[0], None), len(frames))
+    return timed(lambda: restored.score(frames, 1, ["mc"])[0].flat(), len(frames))
 
 
 def dinov2(architecture: str) -> Config:
@@ -139,6 +140,5 @@ WORKLOADS = {
 }
 
 if __name__ == "__main__":
-    devices.configure()
     precision, name, *folds = sys.argv[1:]
     print(json.dumps({"device": devices.describe()} | WORKLOADS[name](precision, *map(int, folds))))

@@ -33,12 +33,28 @@ def describe() -> str:
     return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
 
 
+@functools.cache
 def has_fast_bfloat16() -> bool:
     if platform() == "cpu":
         features = Path("/proc/cpuinfo")
         return features.exists() and "avx512_bf16" in features.read_text()
     # NVIDIA cards before compute capability 8 only emulate it.
     return not str(getattr(jax.local_devices()[0], "compute_capability", "")).startswith(("5.", "6.", "7."))
+
+
+def is_one_hopper() -> bool:
+    """Whether the kernels in `models/hopper` can run. The compiler cannot divide them among devices."""
+    capability = getattr(jax.local_devices()[0], "compute_capability", None)
+    return capability == "9.0" and jax.device_count() == 1 and jax.__version_info__ >= (0, 11, 2)
+
+
+def uses_onednn() -> bool:
+    """Whether `models/onednn.py` may be called. XLA can neither divide its calls among devices nor store them."""
+    return platform() == "cpu" and jax.device_count() == 1 and has_fast_bfloat16() and not _caches_programs()
+
+
+def _caches_programs() -> bool:
+    return bool(jax.config.jax_compilation_cache_dir)  # type: ignore[attr-defined]
 
 
 def compute_dtype(precision: str) -> np.dtype:
@@ -48,15 +64,16 @@ def compute_dtype(precision: str) -> np.dtype:
 
 
 def configure() -> None:
-    """Process-wide settings for speed: the compilation cache and, on a CPU, the allocator."""
+    """Process-wide settings for speed: the compilation cache and, on a CPU, the allocator. Call it before using JAX."""
+    # XLA allocates its scratch space anew for every call. glibc would map and unmap it each time, and the page faults
+    # can take as long as the arithmetic. It can be told not to, but only for the main thread.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     if platform() == "cpu" and libc_ver()[0] == "glibc":
-        # XLA allocates its scratch space anew for every call. glibc would map and unmap it each time,
-        # and the page faults can take as long as the arithmetic.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(_M_TOP_PAD, 2**26)
-    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+    if not _caches_programs() and not uses_onednn():
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 

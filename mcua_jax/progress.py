@@ -22,6 +22,15 @@ def progress(items: Iterable[T], title: str, total: int, done: int = 0) -> Itera
     return tqdm(items, title, total, initial=done, delay=1, mininterval=interval, maxinterval=60, disable=hidden)
 
 
+def one_behind(started: Iterable[T]) -> Iterator[T]:
+    """Hands out each item after the next has been started, so that the device works while the host does."""
+    pending: list[T] = []
+    for item in started:
+        yield from pending
+        pending = [item]
+    yield from pending
+
+
 def read_ahead(read: Callable[[T], U], items: Iterable[T], depth: int = 0) -> Iterator[U]:
     """Maps in threads, in order, holding only a few results that the consumer has not taken yet."""
     workers = min(os.cpu_count() or 1, 16)

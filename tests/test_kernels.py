@@ -44,22 +44,22 @@ def plain_convolution(stride, padding):
 def test_convolutions(side, stride, padding, dtype):
     shapes = (2, 9, 7, 5), (side, side, 5, 4)
     assert_same_function(
-        lambda x, k: kernels.convolve(x, k, stride, padding), plain_convolution(stride, padding), shapes, dtype
+        lambda x, k: kernels.convolve(x, k, stride), plain_convolution(stride, padding), shapes, dtype
     )
 
 
 @pytest.mark.parametrize("shape", [(3, 61, 50, 2), (1, 1, 1, 2)])
 def test_strip_convolution_across_strips_and_images(shape):
     assert_same_function(
-        lambda x, k: kernels.convolve(x, k, 1, 1), plain_convolution(1, 1), (shape, (3, 3, 2, 3)), jnp.float32
+        lambda x, k: kernels.convolve(x, k, 1), plain_convolution(1, 1), (shape, (3, 3, 2, 3)), jnp.float32
     )
 
 
 def test_bfloat16_batch_norm():
     def fast(x, scale, shift):
-        mean, variance = kernels.moments(x)
-        factor = scale * jax.lax.rsqrt(variance)
-        return kernels.scale_and_shift(x, factor, shift - mean * factor)
+        mean, mean_square = kernels.sums(x) / x[..., 0].size
+        factor = scale * jax.lax.rsqrt(mean_square - mean**2)
+        return kernels.rescale(x, factor, shift - mean * factor)
 
     def plain(x, scale, shift):
         return (x - x.mean((0, 1, 2))) / x.std((0, 1, 2)) * scale + shift

@@ -58,12 +58,15 @@ def crop(picture: Picture, origin: Int[Array, " 2"], patch: int) -> Picture:
     return jax.lax.dynamic_slice(picture, (origin[0], origin[1], 0), (patch, patch, 3))
 
 
-def rotate_and_zoom(picture: Picture, origin: Int[Array, " 2"], patch: int, key: PRNGKeyArray) -> Picture:
+def rotate_and_zoom(
+    picture: Picture, origin: Int[Array, " 2"], patch: int, key: PRNGKeyArray, mirrored: Int[Array, ""] | int = 0
+) -> Picture:
     """A patch at any angle and a nearby scale. Mirror images fill what lies outside the picture."""
     turn, zoom = jax.random.uniform(key, (2,), minval=-1, maxval=1)
     cosine, sine = _MAX_ZOOM**zoom * jnp.cos(jnp.pi * turn), _MAX_ZOOM**zoom * jnp.sin(jnp.pi * turn)
     half = (patch - 1) / 2
     down, right = jnp.mgrid[:patch, :patch] - half
+    right = jnp.where(mirrored, -right, right)
     where = [origin[0] + half + cosine * down - sine * right, origin[1] + half + sine * down + cosine * right]
     return jax.vmap(lambda plane: map_coordinates(plane, where, 1, "mirror"), -1, -1)(picture)
 
@@ -79,7 +82,7 @@ def training_patch(
     """One of a patch's `PATCH_VARIANTS`. `colour` recolours the upper eight; `stain` redraws all of them."""
     if augmentation == "stain":
         shape_key, stain_key = jax.random.split(key)
-        return jitter_stain(orient(rotate_and_zoom(picture, origin, patch, shape_key), variant), stain_key)
+        return jitter_stain(rotate_and_zoom(picture, origin, patch, shape_key, variant & 1), stain_key)
     cropped = orient(crop(picture, origin, patch), variant)
     return jnp.where(variant >= ORIENTATIONS, jitter_colour(cropped, key), cropped)
 

@@ -12,6 +12,7 @@ from mcua_jax.config import Branch, Config
 from mcua_jax.data.augment import view_patches
 from mcua_jax.models.backbone import Activations, Backbone, patch_logits
 from mcua_jax.models.context import ContextNetwork, Draws, Features, build_networks, sample_logits
+from mcua_jax.models.hopper.strips import GROUP
 from mcua_jax.models.net import Net, Weights
 from mcua_jax.tiling import patch_origins
 
@@ -45,7 +46,13 @@ class BranchModel:
         """Images per call outside training. It is fixed, and short batches are padded, so one program serves."""
         pixels = len(self.origins(stride)) * self.branch.patch**2
         budget = 224**2 * (6 if devices.platform() == "cpu" else _PATCHES_PER_ACCELERATOR // folds)
-        return min(max(budget // pixels, 1), 32) * jax.device_count()
+        images = min(max(budget // pixels, 1), 32)
+        if self.keeps_planes and devices.platform() != "cpu":
+            # A planes network's widest maps must fit, and the fused kernels take images in groups.
+            planes = max(len(member.tuples[0]) for member in self.branch.members)
+            room = devices.resident_bytes() // (64 * planes * self.backbone.map_size * self.dtype.itemsize)
+            images = max(min(images, room) // GROUP, 1) * GROUP
+        return images * jax.device_count()
 
     def for_device(self, shared: Weights) -> Weights:
         """The shared weights, with matrices already in the compute type so that no call converts them."""

@@ -10,19 +10,24 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
+
+from mcua_jax.models import onednn
 
 Maps = Float[Array, "batch height width channel"]
 Kernel = Float[Array, "3 3 inputs outputs"]
 _STRIP = 4096
 
 
-def _product(subscripts: str, left: Array, right: Array) -> Array:
-    return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32)
+def _product(subscripts: str, left: Array, right: Array, result_type: DTypeLike = jnp.float32) -> Array:
+    if onednn.serves(left):
+        return onednn.product(subscripts, left, right, result_type)
+    return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32).astype(result_type)
 
 
-def contract(subscripts: str, left: Array, right: Array) -> Array:
-    """A two-operand `einsum` with a float32 result."""
+def contract(subscripts: str, left: Array, right: Array, result_type: DTypeLike) -> Array:
+    """An `einsum` of matrices, with any batch axes first."""
     first, second, result = subscripts.replace("->", ",").split(",")
 
     @jax.custom_gradient
@@ -30,33 +35,48 @@ def contract(subscripts: str, left: Array, right: Array) -> Array:
         def backward(gradient: Array) -> tuple[Array, Array]:
             gradient = gradient.astype(left.dtype)
             return (
-                _product(f"{result},{second}->{first}", gradient, right).astype(left.dtype),
-                _product(f"{first},{result}->{second}", left, gradient).astype(left.dtype),
+                _product(f"{result},{second}->{first}", gradient, right, left.dtype),
+                _product(f"{first},{result}->{second}", left, gradient, left.dtype),
             )
 
-        return _product(subscripts, left, right), backward
+        return _product(subscripts, left, right, result_type), backward
 
     return product(left, right)
 
 
-def _channel_sums(x: Array) -> Float[Array, " channel"]:
-    """A plain sum would first write all of `x` out in float32."""
-    rows = x.reshape(-1, x.shape[-1])
-    return _product("on,nc->oc", jax.lax.optimization_barrier(jnp.ones((2, len(rows)), x.dtype)), rows)[0]
+def _channel_sums(term: Callable[..., Array], *arrays: Array) -> Float[Array, " channel"]:
+    """Sums `term` of bfloat16 arrays in float32. A plain sum would first write out every term, and here an eighth is."""
+    channels = arrays[0].shape[-1]
+    stacks = [as_bits(x).reshape(math.gcd(x.size // channels, 8), -1, channels) for x in arrays]
+    # Widened by hand, because XLA would share one widened copy between two sums.
+    terms = [term(*((part.astype(jnp.uint32) << 16).view(jnp.float32) for part in parts)) for parts in zip(*stacks, strict=True)]
+    rows = functools.reduce(jnp.add, terms)
+    ones = jax.lax.optimization_barrier(jnp.ones((2, len(rows))))
+    return (onednn.product("on,nc->oc", ones, rows, jnp.float32) if onednn.serves(arrays[0]) else ones @ rows)[0]
 
 
 @jax.custom_gradient
-def sums_and_squares(rows: Float[Array, "row channel"]) -> tuple[Float[Array, "2 channel"], Callable]:
-    sums = jnp.stack([_channel_sums(rows), _channel_sums(rows * rows)])
-    return sums, lambda gradient: (gradient[0] + 2 * gradient[1] * rows).astype(rows.dtype)
+def sums(x: Maps) -> tuple[Float[Array, "2 channel"], Callable]:
+    result = jnp.stack([_channel_sums(lambda x: x, x), _channel_sums(jnp.square, x)])
+    return result, lambda gradient: (gradient[0] + 2 * gradient[1] * x).astype(x.dtype)
 
 
-@jax.custom_gradient
-def scale_and_shift(x: Maps, scale: Array, shift: Array) -> tuple[Maps, Callable]:
-    def backward(gradient: Maps) -> tuple[Maps, Array, Array]:
-        return (gradient * scale).astype(x.dtype), _channel_sums(gradient * x), _channel_sums(gradient)
+def rescale(plain: Callable[..., Array], rectify: bool, *operands: Array) -> Array:
+    """`plain(scale, shift, x, *skip)`, which is `x * scale + shift + skip` and perhaps a ReLU."""
 
-    return (x * scale + shift).astype(x.dtype), backward
+    @jax.custom_gradient
+    def function(scale: Array, shift: Array, x: Array, *skip: Array) -> tuple[Array, Callable]:
+        def passed(gradient: Array, *maps: Array) -> Array:
+            return jnp.where(plain(scale, shift, *maps) > 0, gradient, 0) if rectify else gradient
+
+        def backward(gradient: Array) -> tuple[Array, ...]:
+            of_scale = _channel_sums(lambda *parts: passed(*parts) * parts[1], gradient, x, *skip)
+            of_sum = passed(gradient, x, *skip)
+            return of_scale, _channel_sums(passed, gradient, x, *skip), (of_sum * scale).astype(x.dtype), *[of_sum] * len(skip)
+
+        return plain(scale, shift, x, *skip), backward
+
+    return function(*operands)
 
 
 def _shifts(x: Maps, side: int, stride: int, axis: int) -> list[Maps]:
@@ -77,11 +97,11 @@ def convolve(x: Maps, kernel: Float[Array, "side side inputs outputs"], stride: 
     windows = jnp.pad(x, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
     for axis in (2, 1):
         windows = jnp.concatenate(_shifts(windows, side, stride, axis), -1)
-    result = contract("ni,io->no", windows.reshape(-1, windows.shape[-1]), kernel.reshape(-1, kernel.shape[-1]))
-    return result.astype(x.dtype).reshape(*windows.shape[:3], -1)
+    rows, matrix = windows.reshape(-1, windows.shape[-1]), kernel.reshape(-1, kernel.shape[-1])
+    return contract("ni,io->no", rows, matrix, x.dtype).reshape(*windows.shape[:3], -1)
 
 
-def _bits(x: Array) -> Array:
+def as_bits(x: Array) -> Array:
     """XLA would widen bfloat16 to float32 and back just to move it."""
     return x.view(f"uint{8 * x.dtype.itemsize}")
 
@@ -100,7 +120,7 @@ def _line(x: Maps) -> Array:
     Pixel `p` is at `p + row + 1`, and its taps start at `p`.
     """
     row, strips, length = _layout(x)
-    line = jnp.pad(_bits(x), ((0, 0), (0, 1), (0, 1), (0, 0))).reshape(-1, x.shape[-1])
+    line = jnp.pad(as_bits(x), ((0, 0), (0, 1), (0, 1), (0, 0))).reshape(-1, x.shape[-1])
     return jnp.pad(line, ((row + 1, strips * length - len(line) + row + 1), (0, 0)))
 
 
@@ -110,6 +130,8 @@ def _side_by_side(line: Array, starts: list[Array], length: int, dtype: jnp.dtyp
 
 def _by_strips(x: Maps, kernel: Kernel) -> Maps:
     """A 3x3 convolution, over strips of pixels that stay in the cache."""
+    if onednn.serves(x):
+        return onednn.convolve(x, kernel, 1, 1)
     (row, strips, length), line = _layout(x), _line(x)
     (batch, height, width, inputs), outputs = x.shape, kernel.shape[-1]
     matrix = kernel.swapaxes(1, 2).reshape(3 * inputs, 3 * outputs)
@@ -118,7 +140,7 @@ def _by_strips(x: Maps, kernel: Kernel) -> Maps:
         # The three rows join the product's inner axis; the three columns come out side by side, and are added.
         rows = _side_by_side(line, [start + down * row for down in range(3)], length + 2, x.dtype)
         columns = jnp.split(_product("pi,io->po", rows, matrix), 3, -1)
-        return _bits((columns[0][:-2] + columns[1][1:-1] + columns[2][2:]).astype(x.dtype))
+        return as_bits((columns[0][:-2] + columns[1][1:-1] + columns[2][2:]).astype(x.dtype))
 
     result = jax.lax.map(strip, jnp.arange(strips) * length).reshape(-1, outputs)
     return result[: batch * (height + 1) * row].reshape(batch, -1, row, outputs)[:, :height, :width].view(x.dtype)

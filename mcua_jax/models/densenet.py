@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from mcua_jax.models import fused, kernels
 from mcua_jax.models.architecture import BACKBONES, Architecture, Spec
-from mcua_jax.models.kernels import Maps, moments, tiles
-from mcua_jax.models.layers import BatchNorm, Block, Conv, Mode, Moments
+from mcua_jax.models.fused import Pending, Sums
+from mcua_jax.models.kernels import Maps
+from mcua_jax.models.layers import BatchNorm, Block, Conv, Mode, convolve_and_normalise
 from mcua_jax.models.resnet import Stem
 
 _KEY_MAP = (
@@ -25,9 +27,13 @@ class DenseLayer(nnx.Module):
         self.norm1, self.conv1 = BatchNorm(inputs), Conv(inputs, 4 * growth, 1)
         self.norm2, self.conv2 = BatchNorm(4 * growth), Conv(4 * growth, growth, 3)
 
-    def __call__(self, x: Maps, mode: Mode, known: Moments | None) -> Maps:
-        x = self.conv1(jax.nn.relu(self.norm1(x, mode, known)))
-        return self.conv2(jax.nn.relu(self.norm2(x, mode)))
+    def __call__(self, x: Maps, sums: Sums | None, mode: Mode) -> tuple[Maps, Sums | None]:
+        """The new channels, and `sums` with theirs added: every later layer normalises the same channels again."""
+        y = convolve_and_normalise(self.conv1, self.norm2, Pending(x, self.norm1.affine(sums, x)), mode)
+        if sums is None:
+            return fused.convolve(y, self.conv2.weight[...], 1), None
+        new, new_sums = fused.convolve_with_sums(y, self.conv2.weight[...], 1)
+        return new, jnp.concatenate([sums, new_sums], -1)
 
 
 class DenseBlock(Block):
@@ -40,15 +46,17 @@ class DenseBlock(Block):
         self.conv = None if last else Conv(channels, channels // 2, 1)
 
     def __call__(self, x: Maps, mode: Mode) -> Maps:
-        # Every later layer normalises the same channels, so their batch moments are computed once.
-        known = moments(x) if mode.batch_statistics else None
+        sums, filled = kernels.sums(x) if mode.batch_statistics else None, x.shape[-1]
+        # With no gradient to keep the earlier maps for, new channels are written in place.
+        if not mode.trains:
+            x = fused.written(jnp.zeros((*x.shape[:3], len(self.norm.bias[...])), x.dtype), x, 0)
         for number in range(len(self.dense)):
-            new = self.dense[str(number + 1)](x, mode, known)
-            x = jnp.concatenate([x, new], -1)
-            known = None if known is None else jnp.concatenate([known, moments(new)], -1)
-        x = self.norm(x, mode, known)
+            new, sums = self.dense[str(number + 1)](x, sums, mode)
+            x = jnp.concatenate([x, new], -1) if mode.trains else fused.written(x, new, filled)
+            filled += new.shape[-1]
+        x = Pending(x, self.norm.affine(sums, x)).settle(rectify=self.conv is not None)
         # Averaging commutes with a 1x1 convolution, and going first leaves it a quarter of the work.
-        return x if self.conv is None else self.conv(tiles(jax.nn.relu(x), 2).mean((3, 4)))
+        return x if self.conv is None else self.conv(kernels.average_pool(x))
 
     def pool(self, x: Maps) -> Float[Array, "batch feature"]:
         return super().pool(jax.nn.relu(x) if self.conv is None else x)

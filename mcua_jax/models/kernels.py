@@ -2,12 +2,15 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from mcua_jax import devices
 from mcua_jax.models import cpu_kernels
 from mcua_jax.models.cpu_kernels import Maps
+
+Vector = Float[Array, " channel"]
 
 
 def _is_cpu_bfloat16(x: Array) -> bool:
@@ -23,38 +26,58 @@ def contract(subscripts: str, left: Array, right: Array, result_type: DTypeLike 
     """A two-operand `einsum` in the type of `left`, which is also the result's unless another is named."""
     right, result_type = right.astype(left.dtype), result_type or left.dtype
     if _is_cpu_bfloat16(left):
-        return cpu_kernels.contract(subscripts, left, right).astype(result_type)
+        return cpu_kernels.contract(subscripts, left, right, result_type)
     return jnp.einsum(subscripts, left, right, precision=_precision(left), preferred_element_type=result_type)
 
 
-def moments(x: Maps) -> Float[Array, "2 channel"]:
-    """Each channel's mean and variance, in one pass."""
-    rows = x.reshape(-1, x.shape[-1])
+def sums(x: Maps) -> Float[Array, "2 channel"]:
+    """Each channel's sum and sum of squares, in one pass."""
     if _is_cpu_bfloat16(x):
-        mean, mean_square = cpu_kernels.sums_and_squares(rows) / len(rows)
-    else:
-        mean, mean_square = rows.mean(0, jnp.float32), jnp.square(rows.astype(jnp.float32)).mean(0)
-    return jnp.stack([mean, jnp.maximum(mean_square - mean**2, 0)])
+        return cpu_kernels.sums(x)
+    return jnp.stack([(x.astype(jnp.float32) ** power).sum((0, 1, 2)) for power in (1, 2)])
 
 
-def scale_and_shift(x: Array, scale: Float[Array, " channel"], shift: Float[Array, " channel"]) -> Array:
-    return cpu_kernels.scale_and_shift(x, scale, shift) if _is_cpu_bfloat16(x) else (x * scale + shift).astype(x.dtype)
+def rescale(x: Array, scale: Vector, shift: Vector, skip: Array | None = None, rectify: bool = False) -> Array:
+    """`x * scale + shift + skip`, and perhaps a ReLU, rounded once."""
+
+    def plain(scale: Vector, shift: Vector, x: Array, *skip: Array) -> Array:
+        total = sum(skip, x * scale + shift)
+        return (jax.nn.relu(total) if rectify else total).astype(x.dtype)
+
+    operands = (scale, shift, x) if skip is None else (scale, shift, x, skip)
+    return cpu_kernels.rescale(plain, rectify, *operands) if _is_cpu_bfloat16(x) else plain(*operands)
 
 
-def add_bias(x: Array, bias: Float[Array, " channel"]) -> Array:
-    return scale_and_shift(x, jnp.ones_like(bias), bias) if _is_cpu_bfloat16(x) else x + bias.astype(x.dtype)
+def add_bias(x: Array, bias: Vector | None, skip: Array | None = None, rectify: bool = False) -> Array:
+    """Then adds `skip` and rectifies, in the form that XLA merges into a GPU library's call."""
+    if bias is not None and _is_cpu_bfloat16(x):
+        return rescale(x, jnp.ones_like(bias), bias, skip, rectify)
+    x = sum((term.astype(x.dtype) for term in (bias, skip) if term is not None), x)
+    return jax.nn.relu(x) if rectify else x
+
+
+def gelu(x: Array) -> Array:
+    wide = x.astype(jnp.float32)
+    return (wide * (1 + jax.lax.erf(wide * 0.5**0.5)) / 2).astype(x.dtype)
 
 
 def matmul(x: Float[Array, "*batch inputs"], weight: Float[Array, "inputs outputs"]) -> Float[Array, "*batch outputs"]:
+    if weight.shape[1] == 1 and devices.platform() != "cpu":
+        # A sum reads its rows in whichever order they are stored, and a product would sort them first.
+        return (x * weight[:, 0].astype(jnp.float32)).sum(-1, keepdims=True).astype(x.dtype)
     return contract("ni,io->no", x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
 
 
-def convolve(x: Maps, kernel: Float[Array, "side side inputs outputs"], stride: int, padding: int) -> Maps:
+def padding_of(kernel: Array, stride: int) -> int:
+    return 0 if len(kernel) == stride else len(kernel) // 2
+
+
+def convolve(x: Maps, kernel: Float[Array, "side side inputs outputs"], stride: int) -> Maps:
     """Padding is explicit, because `SAME` pads a strided convolution on other sides than PyTorch does."""
-    side = kernel.shape[0]
+    side, padding = len(kernel), padding_of(kernel, stride)
     if side == 1:
         return matmul(x[:, ::stride, ::stride], kernel[0, 0])
-    if side == stride and not padding:
+    if side == stride:
         squares = tiles(x, side)
         return matmul(squares.reshape(*squares.shape[:3], -1), kernel.reshape(-1, kernel.shape[-1]))
     if devices.platform() == "cpu":
@@ -77,6 +100,13 @@ def tiles(x: Maps, side: int) -> Float[Array, "batch rows columns side side chan
     return x[:, : rows * side, : columns * side].reshape(batch, rows, side, columns, side, channels).swapaxes(2, 3)
 
 
+def average_pool(x: Maps) -> Maps:
+    """2x2 with stride 2."""
+    rows, columns = x.shape[1] // 2 * 2, x.shape[2] // 2 * 2
+    corners = (jax.lax.slice(x, (0, *first, 0), (len(x), rows, columns, x.shape[3]), (1, 2, 2, 1)) for first in np.ndindex(2, 2))
+    return (sum(corner.astype(jnp.float32) for corner in corners) / 4).astype(x.dtype)
+
+
 def max_pool(x: Maps) -> Maps:
     """3x3 with stride 2."""
     pads = (0, 0), (1, 1), (1, 1), (0, 0)
@@ -85,10 +115,14 @@ def max_pool(x: Maps) -> Maps:
     return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), pads)
 
 
-def attend(qkv: Float[Array, "batch token 3 head size"], frozen: bool) -> Float[Array, "batch token head size"]:
-    # cuDNN's backward pass refuses a ViT's odd token count, so it serves frozen blocks alone.
-    if frozen and _has_cudnn_attention(qkv):
-        return jax.nn.dot_product_attention(*jnp.unstack(qkv, axis=2), implementation="cudnn")
+def attend(qkv: Float[Array, "batch token 3 head size"], trains: bool) -> Float[Array, "batch token head size"]:
+    if _has_cudnn_attention(qkv):
+        # JAX refuses to differentiate cuDNN's attention over an odd count of tokens, so a masked one is added.
+        tokens, lengths = qkv.shape[1], None
+        if trains and tokens % 2:
+            qkv, lengths = jnp.pad(qkv, [(0, 0), (0, 1), (0, 0), (0, 0), (0, 0)]), jnp.full(len(qkv), tokens)
+        parts = jnp.unstack(qkv, axis=2)
+        return jax.nn.dot_product_attention(*parts, key_value_seq_lengths=lengths, implementation="cudnn")[:, :tokens]
     query, key, value = jnp.unstack(qkv.transpose(2, 0, 3, 1, 4))
     scores = contract("bhqd,bhkd->bhqk", query, key, jnp.float32) * query.shape[-1] ** -0.5
     # Dividing after the product touches a head's few channels, and not every pair of tokens.

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from mcua_jax.models.kernels import Maps, add_bias, convolve, matmul, moments, scale_and_shift
+from mcua_jax.models import fused
+from mcua_jax.models.fused import Affine, Pending, Sums
+from mcua_jax.models.kernels import Maps, Vector, add_bias, convolve
 from mcua_jax.models.net import parameter, statistic
-
-Moments = Float[Array, "2 channel"]
 
 
 class Mode(NamedTuple):
@@ -19,6 +19,10 @@ class Mode(NamedTuple):
 
     batch_statistics: bool = False
     frozen: bool = False
+
+    @property
+    def trains(self) -> bool:
+        return self.batch_statistics and not self.frozen
 
 
 class Dense(nnx.Module):
@@ -28,22 +32,22 @@ class Dense(nnx.Module):
         self.weight = parameter(inputs, outputs, normal=deviation or 0, uniform=bound)
         self.bias = parameter(outputs, uniform=bound)
 
-    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        return add_bias(matmul(x, self.weight[...]), self.bias[...])
+    def __call__(self, x: Float[Array, "*batch inputs"], gelu: bool = False) -> Float[Array, "*batch outputs"]:
+        return fused.dense(x, self.weight[...], self.bias[...], gelu=gelu)
+
+    def added_to(self, skip: Array, x: Array, scale: Vector | None) -> Float[Array, "*batch outputs"]:
+        """`skip + scale * self(x)`. Scaling the weights is less work than scaling the result."""
+        factor = 1 if scale is None else scale[...]
+        return fused.dense(x, self.weight[...] * factor, self.bias[...] * factor, skip)
 
 
 class Conv(nnx.Module):
     def __init__(self, inputs: int, outputs: int, side: int, stride: int = 1, bias: bool = False) -> None:
         self.weight = parameter(side, side, inputs, outputs, normal=math.sqrt(2 / (side * side * inputs)))
-        self.bias = parameter(outputs) if bias else None
-        self.stride, self.padding = stride, 0 if side == stride else side // 2
-
-    def without_bias(self, x: Maps) -> Maps:
-        return convolve(x, self.weight[...], self.stride, self.padding)
+        self.bias, self.stride = parameter(outputs) if bias else None, stride
 
     def __call__(self, x: Maps) -> Maps:
-        y = self.without_bias(x)
-        return y if self.bias is None else add_bias(y, self.bias[...])
+        return add_bias(convolve(x, self.weight[...], self.stride), None if self.bias is None else self.bias[...])
 
 
 class BatchNorm(nnx.Module):
@@ -51,17 +55,32 @@ class BatchNorm(nnx.Module):
         self.weight, self.bias = parameter(channels, value=1), parameter(channels)
         self.running_mean, self.running_var = statistic(channels), statistic(channels, value=1)
 
-    def __call__(self, x: Maps, mode: Mode, known: Moments | None = None, offset: Array | float = 0) -> Maps:
-        """Normalises `x + offset`, which only moves the mean. `known` spares computing the moments of `x` again."""
-        if mode.batch_statistics:
-            mean, variance = moments(x) if known is None else known
-            count = x.size // x.shape[-1]
+    def affine(self, sums: Sums | None, maps: Maps, offset: Array | float = 0) -> Affine:
+        """What normalises `maps + offset`: by their `sums`, which move the running statistics, or else by those."""
+        if sums is None:
+            mean, variance = self.running_mean[...] - offset, self.running_var[...]
+        else:
+            count = math.prod(maps.shape[:-1])
+            mean, mean_square = sums / count
+            variance = jnp.maximum(mean_square - mean**2, 0)
             self.running_mean[...] = 0.9 * self.running_mean[...] + 0.1 * (mean + offset)
             self.running_var[...] = 0.9 * self.running_var[...] + 0.1 * variance * (count / max(count - 1, 1))
-        else:
-            mean, variance = self.running_mean[...] - offset, self.running_var[...]
         scale = self.weight[...] * jax.lax.rsqrt(variance + 1e-5)
-        return scale_and_shift(x, scale, self.bias[...] - mean * scale)
+        return jnp.stack([scale, self.bias[...] - mean * scale])
+
+
+def convolve_and_normalise(
+    conv: Conv, norm: BatchNorm, x: Pending, mode: Mode, skip: Maps | None = None, rectify: bool = True
+) -> Pending:
+    """Then adds `skip` and rectifies. With batch statistics, the next convolution is left to do what it can."""
+    operands, bias = (x, conv.weight[...], conv.stride), 0 if conv.bias is None else conv.bias[...]
+    settles = skip is not None or not rectify
+    sums = fused.cheap_sums(*operands) if mode.batch_statistics and mode.frozen and settles else None
+    if sums is not None or not mode.batch_statistics:
+        return Pending(fused.convolve(*operands, norm.affine(sums, x.maps, bias), skip, rectify))
+    y, sums = fused.convolve_with_sums(*operands)
+    result = Pending(y, norm.affine(sums, y, bias))
+    return Pending(result.settle(skip, rectify)) if settles else result
 
 
 def standardise(x: Float[Array, "*batch channel"], epsilon: float = 1e-6) -> Float[Array, "*batch channel"]:
@@ -84,9 +103,11 @@ class ConvUnit(nnx.Module):
     def __init__(self, inputs: int, outputs: int, side: int, stride: int = 1, bias: bool = False) -> None:
         self.conv, self.norm = Conv(inputs, outputs, side, stride, bias), BatchNorm(outputs)
 
+    def follow(self, x: Pending, mode: Mode, skip: Maps | None = None, rectify: bool = True) -> Pending:
+        return convolve_and_normalise(self.conv, self.norm, x, mode, skip, rectify)
+
     def __call__(self, x: Maps, mode: Mode) -> Maps:
-        bias = 0 if self.conv.bias is None else self.conv.bias[...]
-        return jax.nn.relu(self.norm(self.conv.without_bias(x), mode, offset=bias))
+        return self.follow(Pending(x), mode).settle()
 
 
 class Block(nnx.Module):
@@ -96,9 +117,10 @@ class Block(nnx.Module):
         self.layers = nnx.List(layers)
 
     def __call__(self, x: Array, mode: Mode) -> Array:
+        y = Pending(x)
         for layer in self.layers:
-            x = layer(x, mode)
-        return x
+            y = layer.follow(y, mode) if type(layer) is ConvUnit else Pending(layer(y.settle(), mode))
+        return y.settle()
 
     def pool(self, x: Array) -> Float[Array, "batch feature"]:
         return x.mean((1, 2), jnp.float32)

@@ -2,10 +2,10 @@
 
 from functools import partial
 
-import jax
 from flax import nnx
 
 from mcua_jax.models.architecture import BACKBONES, Architecture, Spec
+from mcua_jax.models.fused import Pending
 from mcua_jax.models.kernels import Maps, max_pool
 from mcua_jax.models.layers import Block, ConvUnit, Mode
 
@@ -39,12 +39,12 @@ class Residual(nnx.Module):
         self.shortcut = ConvUnit(inputs, outputs, 1, stride) if inputs != outputs or stride > 1 else None
 
     def __call__(self, x: Maps, mode: Mode) -> Maps:
-        y, last = self.unit1(x, mode), self.unit2
+        y, last = self.unit1.follow(Pending(x), mode), self.unit2
         if self.unit3 is not None:
-            y, last = self.unit2(y, mode), self.unit3
+            y, last = self.unit2.follow(y, mode), self.unit3
         if self.shortcut is not None:
-            x = self.shortcut.norm(self.shortcut.conv(x), mode)
-        return jax.nn.relu(x + last.norm(last.conv(y), mode))
+            x = self.shortcut.follow(Pending(x), mode, rectify=False).settle()
+        return last.follow(y, mode, skip=x).settle()
 
 
 def build(depths: tuple[int, ...], expansion: int, spec: Spec, patch: int) -> list[Block]:

@@ -56,19 +56,13 @@ class Transformer(TokenBlock):
 
     def __call__(self, x: Tokens, mode: Mode) -> Tokens:
         qkv = self.qkv(self.norm1(x)).reshape(*x.shape[:2], 3, self.heads, -1)
-        x = _add(x, self.proj(attend(qkv, mode.frozen).reshape(x.shape)), self.scale1)
-        hidden = self.fc1(self.norm2(x)).astype(jnp.float32)
+        x = self.proj.added_to(x, attend(qkv, mode.trains).reshape(x.shape), self.scale1)
+        hidden = self.fc1(self.norm2(x), gelu=not self.gated)
         if self.gated:
-            gate, value = jnp.split(hidden, 2, -1)
-            hidden = jax.nn.silu(gate) * value
-        else:
-            hidden = hidden * (1 + jax.lax.erf(hidden * 0.5**0.5)) / 2
-        x = _add(x, self.fc2(hidden.astype(x.dtype)), self.scale2)
+            gate, value = jnp.split(hidden.astype(jnp.float32), 2, -1)
+            hidden = (jax.nn.silu(gate) * value).astype(x.dtype)
+        x = self.fc2.added_to(x, hidden, self.scale2)
         return x if self.norm is None else self.norm(x)
-
-
-def _add(x: Tokens, update: Tokens, scale: Float[Array, " channel"] | None) -> Tokens:
-    return x + update if scale is None else (x + update * scale[...]).astype(x.dtype)
 
 
 def build(spec: Spec, patch: int) -> list[Block]:

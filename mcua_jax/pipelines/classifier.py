@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -17,7 +17,7 @@ from mcua_jax.data.scan import Framing, to_frames
 from mcua_jax.evaluation.judge import Judge, Rule, Verdicts, check_threshold
 from mcua_jax.evaluation.predictions import Prediction, predictions
 from mcua_jax.pipelines.ensemble import Ensemble
-from mcua_jax.progress import log
+from mcua_jax.progress import log, one_behind
 from mcua_jax.run import Logits, Run, reading
 
 T = TypeVar("T")
@@ -60,17 +60,25 @@ class Classifier:
     def prepare(self, picture: Image.Image) -> Prepared:
         return Prepared(to_frames(picture, self.run.config.branches), quality.measure(picture))
 
-    def logits(self, batch: Sequence[Prepared]) -> Logits:
+    def _start(self, batch: Sequence[Prepared]) -> Callable[[], Logits]:
         frames = {key: np.stack([item.frames[key] for item in batch]) for key in batch[0].frames}
-        return self.ensemble.logits(frames, [self.rule.sampler])
+        return self.ensemble.start(frames, [self.rule.sampler])
 
-    def verdicts(self, batch: Sequence[Prepared]) -> Verdicts:
+    def logits(self, batch: Sequence[Prepared]) -> Logits:
+        return self._start(batch)()
+
+    def verdicts(self, batch: Sequence[Prepared], logits: Logits) -> Verdicts:
         measures = np.stack([item.measures for item in batch])
-        return self.judge.verdicts(self.rule, self.logits(batch), measures, self.threshold)
+        return self.judge.verdicts(self.rule, logits, measures, self.threshold)
 
     def classify(self, items: Iterable[tuple[T, Prepared]]) -> Iterator[tuple[T, Prediction]]:
         """Streams labelled pictures through the models, a batch at a time."""
-        stream = iter(items)
-        while batch := list(itertools.islice(stream, self.ensemble.batch_size)):
-            names, prepared = zip(*batch, strict=True)
-            yield from zip(names, predictions(self.verdicts(prepared), self.run.classes), strict=True)
+
+        def started() -> Iterator[tuple[Sequence[T], Sequence[Prepared], Callable[[], Logits]]]:
+            stream = iter(items)
+            while batch := list(itertools.islice(stream, self.ensemble.batch_size)):
+                names, prepared = zip(*batch, strict=True)
+                yield names, prepared, self._start(prepared)
+
+        for names, prepared, wait in one_behind(started()):
+            yield from zip(names, predictions(self.verdicts(prepared, wait()), self.run.classes), strict=True)

@@ -1,11 +1,12 @@
 """A finished run's fold models, restored from their checkpoints."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Array, Float, UInt8
 
 from mcua_jax import devices
 from mcua_jax.data.scan import Framing, framing
@@ -15,7 +16,7 @@ from mcua_jax.models.net import Weights
 from mcua_jax.run import Logits, Run, reading
 from mcua_jax.training import checkpoints
 from mcua_jax.training.features import padded
-from mcua_jax.training.scoring import FoldWeights, score_fold
+from mcua_jax.training.scoring import FoldWeights, Values, score_fold
 
 FrameBatch = UInt8[np.ndarray, "image height width 3"]
 _MEMORY_REMEDY = "Free the device, or set JAX_PLATFORMS=cpu"
@@ -30,15 +31,30 @@ class TrainedBranch:
     own: Weights
     folds: list[FoldWeights]
 
-    def values(self, frames: FrameBatch, views: int, stride: int) -> np.ndarray:
-        """What `extract` gives, as `[fold, view, image, patch, value]`."""
+    def values(self, frames: FrameBatch, views: int, stride: int) -> list[Values]:
+        """What `extract` gives for each fold, with the views along the first axis."""
         run_view = devices.jit(extract, 2)
         on_device = devices.replicate(frames)
         by_view = [
             run_view(self.model, stride, self.shared, self.own, on_device, np.full(len(frames), v))
             for v in range(views)
         ]
-        return np.stack(by_view, 1)
+        return devices.jit(_by_fold)(by_view)
+
+    def score(self, frames: FrameBatch, views: int, samplers: Sequence[str], votes: bool = False) -> list[Logits]:
+        """Each fold's logits, which the device may still be computing."""
+        branch = self.model.branch
+        values = voting = self.values(frames, views, branch.context_stride)
+        if votes and branch.vote_stride != branch.context_stride:
+            voting = self.values(frames, views, branch.vote_stride)
+        return [
+            score_fold(self.model, weights, samplers, values[fold], voting[fold] if votes else None)
+            for fold, weights in enumerate(self.folds)
+        ]
+
+
+def _by_fold(by_view: list[Float[Array, "fold image patch value"]]) -> list[Values]:
+    return list(jnp.stack(by_view, 1))
 
 
 @dataclass(frozen=True)
@@ -69,28 +85,20 @@ class Ensemble:
         return min(branch.model.batch_size(branch.model.branch.context_stride, folds) for branch in self.branches)
 
     @devices.out_of_memory_remedy(_MEMORY_REMEDY)
-    def logits(self, frames: Mapping[Framing, FrameBatch], samplers: Sequence[str], votes: bool = False) -> Logits:
-        """Every fold model's logits for any number of images, with the patches' too if `votes` is set."""
-        count, size, batches = len(next(iter(frames.values()))), self.batch_size, []
-        for start in range(0, count, size):
-            parts = [
-                self._branch_logits(
-                    branch, padded(frames[framing(branch.model.branch)][start : start + size], size), samplers, votes
-                )
-                for branch in self.branches
-            ]
-            batches.append(Logits.join(parts, 2))
-        return Logits.join(batches)[:count]
+    def start(
+        self, frames: Mapping[Framing, FrameBatch], samplers: Sequence[str], votes: bool = False
+    ) -> Callable[[], Logits]:
+        """Sets the device to work on any number of images. The result waits for every fold model's logits."""
+        count, size, views = len(next(iter(frames.values()))), self.batch_size, self.run.config.test_views
 
-    def _branch_logits(
-        self, trained: TrainedBranch, frames: FrameBatch, samplers: Sequence[str], votes: bool
-    ) -> Logits:
-        branch, views = trained.model.branch, self.run.config.test_views
-        values = voting = trained.values(frames, views, branch.context_stride)
-        if votes and branch.vote_stride != branch.context_stride:
-            voting = trained.values(frames, views, branch.vote_stride)
-        by_fold = [
-            score_fold(trained.model, weights, samplers, values[fold], voting[fold] if votes else None)
-            for fold, weights in enumerate(trained.folds)
-        ]
-        return Logits.join(by_fold, 1)
+        def score(branch: TrainedBranch, first: int) -> list[Logits]:
+            batch = frames[framing(branch.model.branch)][first : first + size]
+            return branch.score(padded(batch, size), views, samplers, votes)
+
+        started = [[score(branch, first) for branch in self.branches] for first in range(0, count, size)]
+
+        @devices.out_of_memory_remedy(_MEMORY_REMEDY)
+        def wait() -> Logits:
+            return Logits.join([Logits.join([Logits.join(folds, 1) for folds in batch], 2) for batch in started])[:count]
+
+        return wait

@@ -56,7 +56,7 @@ def explain(workdir: PathLike, inputs: PathLike | Sequence[PathLike], out: PathL
 def explain_picture(classifier: Classifier, picture: Image.Image) -> Explanation:
     picture = landscape(picture)
     prepared = classifier.prepare(picture)
-    verdicts = classifier.verdicts([prepared])
+    verdicts = classifier.verdicts([prepared], classifier.logits([prepared]))
     label = int(verdicts.decisions.classes[0])
     # No branch sees more than its frame, so a larger picture would only slow the occlusions down.
     small = picture.copy()

@@ -13,7 +13,7 @@ from mcua_jax.data.sources import Source, open_source
 from mcua_jax.evaluation.judge import Judge
 from mcua_jax.evaluation.scored import ScoredSet
 from mcua_jax.pipelines.ensemble import Ensemble
-from mcua_jax.progress import log, progress
+from mcua_jax.progress import log, one_behind, progress
 from mcua_jax.run import Images, Logits, Provenance, Run
 
 
@@ -37,10 +37,10 @@ def score_unseen(run: Run, dataset: Dataset, allow_leaks: bool = False, remedy: 
         copies = duplicate_pairs(both.sketches, both.digests)
         leaks = find_leaks(both.paths.tolist(), both.patients.tolist(), copies, both.folds == TEST)
         refuse_leaks(leaks, allow_leaks, remedy)
-        ensemble, parts = Ensemble.load(run), []
+        ensemble = Ensemble.load(run)
         batches = np.split(np.arange(count), range(ensemble.batch_size, count, ensemble.batch_size))
-        for rows in progress(batches, "Scoring", len(batches)):
-            frames = {key: table.take(rows) for key, table in scan.frames.items()}
-            parts.append(ensemble.logits(frames, run.config.gate.samplers, votes=True))
+        frames = ({key: table.take(rows) for key, table in scan.frames.items()} for rows in batches)
+        started = one_behind(ensemble.start(batch, run.config.gate.samplers, votes=True) for batch in frames)
+        parts = [wait() for wait in progress(started, "Scoring", len(batches))]
     provenance = Provenance(dataset.name, images.fingerprint(), "given", dataset.synthetic, leaks)
     return ScoredSet(judge, images, Logits.join(parts), provenance, scan.thumbnails.__getitem__, new=True)

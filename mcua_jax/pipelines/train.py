@@ -50,6 +50,7 @@ def train(
 
     Of several hosts, only the first evaluates, and the others return None.
     """
+    devices.configure()
     config = load_config(config or default_preset(data is not None))
     _check_gate(config.gate)
     dataset = open_source("synthetic" if data is None else data, config.magnification)
@@ -61,7 +62,6 @@ def train(
     default_name = config.name if data is None else re.sub(r"[^\w.-]", "_", f"{config.name}-{dataset.name}")
     folder = Path(workdir or Path("runs", default_name)).expanduser().absolute()
 
-    devices.configure()
     earlier_run(folder, config)
     with ExitStack() as stack:
         if devices.is_writer():

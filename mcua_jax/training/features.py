@@ -14,7 +14,7 @@ from mcua_jax.data.augment import ORIENTATIONS
 from mcua_jax.data.rows import DiskRows
 from mcua_jax.models.branch import BranchModel, Frames, extract
 from mcua_jax.models.net import Weights
-from mcua_jax.progress import progress
+from mcua_jax.progress import one_behind, progress
 from mcua_jax.training.batches import DeviceRows
 
 Pairs = Int[np.ndarray, "row 2"]  # image, view
@@ -56,18 +56,16 @@ class Extractor:
     key: PRNGKeyArray
 
     def batches(self, rows: Pairs, stride: int) -> Iterator[Float[np.ndarray, "row patch value"]]:
-        size, pending = self.model.batch_size(stride), None
-        for start in range(0, len(rows), size):
+        size = self.model.batch_size(stride)
+
+        def launch(start: int) -> tuple[int, Array]:
             batch = padded(rows[start : start + size], size)
             key = self.key if (batch[:, 1] >= ORIENTATIONS).any() else None
             arguments = self.shared, self.own, self.frames.take(batch[:, 0]), batch, key
-            values = devices.jit(_extract_pairs, 2)(self.model, stride, *arguments)
-            # Handing out each batch one call late keeps the device busy while the host stores it.
-            if pending is not None:
-                yield np.asarray(pending)
-            pending = values
-        if pending is not None:
-            yield np.asarray(pending)[: len(rows) - start]
+            return start, devices.jit(_extract_pairs, 2)(self.model, stride, *arguments)
+
+        for start, values in one_behind(map(launch, range(0, len(rows), size))):
+            yield np.asarray(values)[: len(rows) - start]
 
     def __call__(self, rows: Pairs, stride: int) -> Float[np.ndarray, "row patch value"]:
         return np.concatenate(list(self.batches(rows, stride)))

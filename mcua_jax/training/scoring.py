@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -40,14 +41,22 @@ class FoldWeights(NamedTuple):
 def score_fold(
     model: BranchModel, weights: FoldWeights, samplers: Sequence[str], values: Values, voting: Values | None
 ) -> Logits:
-    """Member logits from the features on the context grid, and patch logits from any on the voting grid."""
+    """Member logits from the features on the context grid, and patch logits from any on the voting grid.
+
+    They stay on the device, so the host need not wait for them until they are joined.
+    """
     members = {}
     for sampler in samplers:
         parts = [
             devices.jit(member_logits, 1)(net, weights.head, stored["weights"], stored["draws"][sampler], values)
             for net, stored in zip(model.networks, weights.networks, strict=True)
         ]
-        members[sampler] = np.concatenate(parts, 1)[:, None]
+        members[sampler] = devices.jit(_as_one_model)(parts)
     if voting is None:
         return Logits(members, {})
-    return Logits(members, {model.branch.name: np.asarray(devices.jit(vote_logits)(weights.head, voting))[:, None]})
+    votes = devices.jit(vote_logits)(weights.head, voting)
+    return Logits(members, {model.branch.name: devices.jit(_as_one_model)([votes])})
+
+
+def _as_one_model(parts: list[Float[Array, "image *rest"]]) -> Float[Array, "image 1 *rest"]:
+    return jnp.concatenate(parts, 1)[:, None]

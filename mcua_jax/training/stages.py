@@ -138,12 +138,15 @@ class BranchTrainer:
         config, branch = self.run.config, self.model.branch
         images, size = scored_images(self.images, fold), self.model.batch_size(branch.context_stride)
         parts = []
+
+        def by_view(values: np.ndarray) -> jax.Array:
+            return devices.replicate(values.reshape(config.test_views, size, *values.shape[1:]))
+
         for start in progress(range(0, len(images), size), f"{branch.name}/scoring", -(-len(images) // size)):
             rows = pairs(padded(images[start : start + size], size), np.arange(config.test_views))
-            values = voting = table.read(rows)
+            values = voting = by_view(table.read(rows))
             if branch.vote_stride != branch.context_stride:
-                voting = table.extractor(rows, branch.vote_stride)
-            values, voting = (x.reshape(config.test_views, size, *x.shape[1:]) for x in (values, voting))
+                voting = by_view(table.extractor(rows, branch.vote_stride))
             parts.append(score_fold(self.model, weights, config.gate.samplers, values, voting))
         return Logits.join(parts)[: len(images)]
 

@@ -1,0 +1,136 @@
+"""A convolution together with the normalising and rectifying around it.
+
+Between two convolutions these cost more memory traffic than the convolutions do, so on a Hopper GPU one kernel does all
+of it. Elsewhere the plain forms below run, and they also supply any derivative that the kernels lack.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
+from jaxtyping import Array, Float
+
+from mcua_jax import devices
+from mcua_jax.models import kernels, onednn
+from mcua_jax.models.cpu_kernels import as_bits
+from mcua_jax.models.hopper import operations as hopper
+from mcua_jax.models.hopper.operations import Affine, Kernel, Sums
+from mcua_jax.models.kernels import Maps, Vector
+
+# Smaller maps stay in the cache, where cuDNN's gradients are as quick and compile sooner.
+_FUSED_GRADIENT_PIXELS = 2**16
+
+
+class Pending(NamedTuple):
+    """Stands for `relu(maps * scale + shift)`, or for `maps` if there is no `affine`. Any further channels are spare."""
+
+    maps: Maps
+    affine: Affine | None = None
+
+    def settle(self, skip: Maps | None = None, rectify: bool = True) -> Maps:
+        if self.affine is None:
+            return self.maps
+        return kernels.rescale(self.maps[..., : self.affine.shape[1]], self.affine[0], self.affine[1], skip, rectify)
+
+
+def _convolve_and_add(x: Maps, kernel: Kernel, bias: Vector | None, skip: Maps | None, stride: int, rectify: bool) -> Maps:
+    def plain(x: Maps, kernel: Kernel, bias: Vector | None, skip: Maps | None) -> Maps:
+        return kernels.add_bias(kernels.convolve(x, kernel, stride), bias, skip, rectify)
+
+    def fast(x: Maps, kernel: Kernel, bias: Vector | None, skip: Maps | None) -> Maps:
+        finish = onednn.Finish(bias, skip, "RELU" if rectify else None)
+        return onednn.convolve(x, kernel.astype(x.dtype), stride, kernels.padding_of(kernel, stride), finish)
+
+    return (_unless_differentiated(fast, plain) if onednn.serves(x) else plain)(x, kernel, bias, skip)
+
+
+def _plain(x: Pending, kernel: Kernel, after: Affine | None, skip: Maps | None, stride: int, rectify: bool) -> Maps:
+    # With the scale in the weights, cuDNN and oneDNN can do the rest as they write the result.
+    kernel, bias = (kernel, None) if after is None else (kernel * after[0], after[1])
+    return _convolve_and_add(x.settle(), kernel, bias, skip, stride, rectify)
+
+
+def _plain_with_sums(x: Pending, kernel: Kernel, stride: int) -> tuple[Maps, Sums]:
+    y = _plain(x, kernel, None, None, stride, False)
+    return y, kernels.sums(y)
+
+
+def _has_kernel(x: Pending, kernel: Kernel, stride: int) -> bool:
+    return x.maps.dtype == jnp.bfloat16 and devices.is_one_hopper() and hopper.fits(x.maps, kernel, stride)
+
+
+def _unless_differentiated(fast: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
+    function = jax.custom_jvp(lambda *operands: fast(*operands))
+    function.defjvp(partial(jax.jvp, plain))
+    return function
+
+
+def dense(
+    x: Float[Array, "*batch inputs"],
+    weight: Float[Array, "inputs outputs"],
+    bias: Vector,
+    skip: Float[Array, "*batch outputs"] | None = None,
+    gelu: bool = False,
+) -> Float[Array, "*batch outputs"]:
+    """Multiplies, adds `bias` and `skip`, and perhaps applies a GELU."""
+
+    def plain(x: Array, weight: Array, bias: Vector, skip: Array | None) -> Array:
+        y = kernels.add_bias(kernels.matmul(x, weight), bias, skip)
+        return kernels.gelu(y) if gelu else y
+
+    def fast(x: Array, weight: Array, bias: Vector, skip: Array | None) -> Array:
+        finish = onednn.Finish(bias, skip, "GELU_ERF" if gelu else None)
+        return onednn.product("ni,io->no", x, weight.astype(x.dtype), x.dtype, finish)
+
+    rows, skip = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (x, skip))
+    y = (_unless_differentiated(fast, plain) if onednn.serves(x) else plain)(rows, weight, bias, skip)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def written(buffer: Maps, part: Maps, first: int) -> Maps:
+    """`buffer` with `part` from channel `first` on, changed in place."""
+
+    def plain(buffer: Maps, part: Maps) -> Maps:
+        return jax.lax.dynamic_update_slice_in_dim(buffer, part, first, -1)
+
+    def fast(buffer: Maps, part: Maps) -> Maps:
+        if devices.platform() == "cpu":
+            return plain(as_bits(buffer), as_bits(part)).view(buffer.dtype)
+        # Without these XLA may rebuild the buffer, or turn it, for each kernel that reads it.
+        buffer = jax.lax.optimization_barrier(plain(buffer, part))
+        return with_layout_constraint(buffer, Layout((2, 1, 0, 3))) if devices.is_one_hopper() else buffer
+
+    return _unless_differentiated(fast, plain)(buffer, part)
+
+
+def convolve(
+    x: Pending,
+    kernel: Kernel,
+    stride: int,
+    after: Affine | None = None,
+    skip: Maps | None = None,
+    rectify: bool = False,
+) -> Maps:
+    """Convolves, applies `after`, adds `skip` and rectifies, in that order."""
+    fast, plain = (partial(form, stride=stride, rectify=rectify) for form in (hopper.convolve, _plain))
+    return (_unless_differentiated(fast, plain) if _has_kernel(x, kernel, stride) else plain)(x, kernel, after, skip)
+
+
+def convolve_with_sums(x: Pending, kernel: Kernel, stride: int) -> tuple[Maps, Sums]:
+    """Also gives each channel's sum and sum of squares."""
+    fast, plain = (partial(form, stride=stride) for form in (hopper.convolve_with_sums, _plain_with_sums))
+    if not _has_kernel(x, kernel, stride):
+        return plain(x, kernel)
+    if x.maps[..., 0].size >= _FUSED_GRADIENT_PIXELS and hopper.has_gradient(x, kernel, stride):
+        return fast(x, kernel)
+    return _unless_differentiated(fast, plain)(x, kernel)
+
+
+def cheap_sums(x: Pending, kernel: Kernel, stride: int) -> Float[Array, "2 outputs"] | None:
+    """The sums alone, where convolving twice is quicker than storing the result once."""
+    if len(kernel) > 1 or stride > 1 or not _has_kernel(x, kernel, stride):
+        return None
+    return _unless_differentiated(hopper.sums, lambda *operands: _plain_with_sums(*operands, 1)[1])(x, kernel)

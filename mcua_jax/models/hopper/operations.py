@@ -1,0 +1,124 @@
+"""The kernels behind ordinary array shapes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mcua_jax.models.cpu_kernels import Maps
+from mcua_jax.models.hopper import convolution, tilings
+from mcua_jax.models.hopper.convolution import Finish, Operands
+from mcua_jax.models.hopper.kernel_gradient import kernel_gradient
+from mcua_jax.models.hopper.strips import GROUP, to_lines, to_maps
+
+Kernel = Float[Array, "side side inputs outputs"]
+Affine = Float[Array, "2 channel"]  # scale, shift
+Sums = Float[Array, "2 channel"]  # of the values, of their squares
+Input = tuple[Maps, Affine | None]
+_FEWEST_CHANNELS = 16
+
+
+def fits(x: Maps, kernel: Kernel, stride: int) -> bool:
+    batch, height, _, channels = x.shape
+    channels_fit = max(channels, _FEWEST_CHANNELS) % _FEWEST_CHANNELS == kernel.shape[-1] % _FEWEST_CHANNELS == 0
+    return batch % GROUP == 0 and height % stride == 0 and len(kernel) <= 3 and channels_fit
+
+
+def has_gradient(x: Input, kernel: Kernel, stride: int) -> bool:
+    (maps, before), (side, _, inputs, _) = x, kernel.shape
+    whole_tiles = inputs % 64 == 0 or (before is None and inputs <= _FEWEST_CHANNELS)
+    return whole_tiles and inputs == maps.shape[-1] and (side, stride) in ((3, 1), (2, 2))
+
+
+def _widened(x: Array, axis: int, channels: int) -> Array:
+    return jnp.pad(x, [(0, max(channels - size, 0) * (n == axis % x.ndim)) for n, size in enumerate(x.shape)])
+
+
+def _run(
+    x: Input,
+    kernel: Float[Array, "*place side side inputs outputs"],
+    stride: int,
+    finish: Finish,
+    after: Affine | None = None,
+    beside: Maps | None = None,
+    spread: int = 1,
+) -> tuple[Maps, Sums]:
+    (maps, before), (side, _, inputs, outputs) = x, kernel.shape[-4:]
+    if side == 1:
+        maps, stride = maps[:, ::stride, ::stride], 1
+    batch, height, width, channels = (maps := _widened(maps, -1, _FEWEST_CHANNELS)).shape
+    width = (width + (side - 1) // 2 * 2 - side) // stride + 1
+    shape = (batch, height // stride, width, outputs) if beside is None else beside.shape
+    flat = side == spread == 1
+    target = jax.eval_shape(lambda: to_lines(jnp.zeros(shape), spread, flat)).shape
+    tiling = tilings.for_convolution(side, channels, target, beside is not None)
+    operands = Operands(
+        to_lines(maps, stride, flat),
+        _widened(kernel.astype(maps.dtype), -2, channels).reshape(-1, side, side, channels, outputs),
+        None if before is None else _widened(before, -1, channels),
+        after,
+        None if beside is None else to_lines(beside, spread, flat),
+        # With the count of channels as data, all layers of a dense block share one compiled kernel.
+        jnp.full(1, -(-inputs // tiling.inputs)) if inputs < x[0].shape[-1] else None,
+    )
+    y, sums = convolution.convolve(operands, target, finish, tiling)
+    return y if y is None else to_maps(y, batch, shape[2]), sums
+
+
+def _scaled(total: Array, skip: Array | None, scale: Array | None, shift: Array) -> tuple[Array, tuple]:
+    total = total if scale is None else total * scale + shift
+    return total if skip is None else total + skip, ()
+
+
+def _rectified(*tiles: Array) -> tuple[Array, tuple]:
+    return jnp.maximum(_scaled(*tiles)[0].astype(jnp.bfloat16), 0), ()
+
+
+def _summed(total: Array, *_: object) -> tuple[Array, tuple]:
+    return total, (total, total * total)
+
+
+def _only_summed(total: Array, *_: object) -> tuple[None, tuple]:
+    return None, _summed(total)[1]
+
+
+def _through_rectifier(total: Array, x: Array, scale: Array, shift: Array) -> tuple[Array, tuple]:
+    """From the gradient of `relu(x * scale + shift)` to those of its three operands."""
+    passed = jnp.where(x * scale + shift > 0, total, 0)
+    return passed * scale, (passed * x, passed)
+
+
+def convolve(x: Input, kernel: Kernel, after: Affine | None, skip: Maps | None, stride: int, rectify: bool) -> Maps:
+    return _run(x, kernel, stride, _rectified if rectify else _scaled, after, skip)[0]
+
+
+def sums(x: Input, kernel: Kernel) -> Sums:
+    return _run(x, kernel, 1, _only_summed)[1]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def convolve_with_sums(x: Input, kernel: Kernel, stride: int) -> tuple[Maps, Sums]:
+    return _run(x, kernel, stride, _summed)
+
+
+def _forward(x: Input, kernel: Kernel, stride: int) -> tuple[tuple[Maps, Sums], tuple[Input, Kernel, Maps]]:
+    y, sums = convolve_with_sums(x, kernel, stride)
+    return (y, sums), (x, kernel, y)
+
+
+def _backward(stride: int, saved: tuple[Input, Kernel, Maps], gradients: tuple[Maps, Sums]) -> tuple[Input, Kernel]:
+    (x, kernel, y), (direct, (of_sum, of_squares)) = saved, gradients
+    (maps, before), (side, _, inputs, outputs) = x, kernel.shape
+    maps, gradient = _widened(maps, -1, _FEWEST_CHANNELS), (direct + of_sum + 2 * of_squares * y).astype(y.dtype)
+    transposed = _widened(kernel, 2, _FEWEST_CHANNELS).swapaxes(2, 3)
+    # Where windows do not overlap, each place in a window is a 1x1 convolution of its own.
+    transposed = transposed[::-1, ::-1] if stride == 1 else transposed[:, :, None, None]
+    finish, beside = (_scaled, jnp.zeros_like(maps)) if before is None else (_through_rectifier, maps)
+    of_maps, of_before = _run((gradient, None), transposed, 1, finish, before, beside, stride)
+    lines = to_lines(maps, stride, False), before, to_lines(gradient, 1, False)
+    of_kernel = kernel_gradient(*lines, side, tilings.for_gradient(side, outputs))[:, :, :inputs].astype(kernel.dtype)
+    return jax.tree.unflatten(jax.tree.structure(x), jax.tree.leaves((of_maps[..., :inputs], of_before))), of_kernel
+
+
+convolve_with_sums.defvjp(_forward, _backward)
