@@ -1,15 +1,17 @@
 """Times our code beside the PyTorch peer, on whichever device is there, and then the whole commands.
 
-    python benchmarks/run.py --peer_python=PYTHON --out=FILE.json [--peer=PATH] [--data=SOURCE]
+    python benchmarks/run.py --peer_python=PYTHON --out=FILE.json [--peer=PATH] [--data=SOURCE] [--jobs=N]
 
 FILE.json lists each workload's rates, in the peer's units, against the peer's fastest mode. The commands' times go to
-FILE.commands.json. Each measurement has a process of its own, and they run one after another.
+FILE.commands.json. Each measurement has a process of its own, and nothing else runs while it is timed.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from commands import time_commands
@@ -24,37 +26,49 @@ WORKLOADS = (
     "infer_1",
     "infer_2",
 )
+Command = tuple[object, ...]
 
 
-def last_line(*command: object) -> dict:
-    output = subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True).stdout
-    return json.loads(output.splitlines()[-1])
+def commands_for(workload: str, options: argparse.Namespace) -> dict[str, Command]:
+    ours, one_fold = (sys.executable, HERE / "workloads.py"), (1,) if workload.startswith("finetune") else ()
+    commands = {"tuned": (options.peer_python, options.peer, "tuned", workload), "ours": (*ours, "auto", workload)}
+    if one_fold:
+        commands["single"] = *ours, "auto", workload, *one_fold
+    if options.float32:
+        # The peer's `plain` mode is never faster than `eager`.
+        commands["eager"] = options.peer_python, options.peer, "eager", workload
+        commands["float32"] = *ours, "float32", workload, *one_fold
+    return commands
 
 
-def compare(workload: str, peer_python: str, peer: Path, float32: bool) -> dict:
-    def ours(precision: str, *folds: int) -> dict:
-        return last_line(sys.executable, HERE / "workloads.py", precision, workload, *folds)
+def run_together(commands: list[Command]) -> list[dict]:
+    """Each command's last line. They compile side by side, and a lock makes them take turns to be timed."""
+    with tempfile.NamedTemporaryFile() as lock:
+        environment = os.environ | {"PEER_LOCK": lock.name, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        processes = [subprocess.Popen(map(str, line), env=environment, stdout=subprocess.PIPE) for line in commands]
+        outputs = [process.communicate()[0] for process in processes]
+    if failed := [command for command, process in zip(commands, processes, strict=True) if process.returncode]:
+        raise RuntimeError(f"These failed: {failed}. The others gave: {outputs}")
+    return [json.loads(output.splitlines()[-1]) for output in outputs]
 
-    # The peer's `plain` mode is never faster than `eager`.
-    peers = {mode: last_line(peer_python, peer, mode, workload) for mode in ("eager", "tuned")}
-    best, default = max(peers.values(), key=lambda row: row["per_second"]), ours("auto")
+
+def compare(workload: str, results: dict[str, dict]) -> dict:
+    rates = {name: result["per_second"] for name, result in results.items()}
+    mode = max({"tuned", "eager"} & set(rates), key=rates.get)
     row = {
         "workload": workload,
-        "ours": default["per_second"],
-        "peer": best["per_second"],
-        "ratio": default["per_second"] / best["per_second"],
-        "peer_mode": best["mode"],
-        "device": default["device"],
-        "first_call_s": default["first_call_s"],
-        "peer_wall_s": best["wall_s"],
+        "ours": rates["ours"],
+        "peer": rates[mode],
+        "ratio": rates["ours"] / rates[mode],
+        "peer_mode": mode,
+        "device": results["ours"]["device"],
+        "first_call_s": results["ours"]["first_call_s"],
+        "peer_wall_s": results[mode]["wall_s"],
     }
-    one_fold = (1,) if workload.startswith("finetune") else ()
-    if one_fold:
-        single = ours("auto", *one_fold)["per_second"]
-        row |= {"ratio_kind": "five-fold", "ours_single_fold": single, "single_fold_ratio": single / row["peer"]}
-    if float32:
-        plain, eager = ours("float32", *one_fold)["per_second"], peers["eager"]["per_second"]
-        row |= {"ours_float32": plain, "peer_eager": eager, "float32_ratio": plain / eager}
+    if single := rates.get("single"):
+        row |= {"ratio_kind": "five-fold", "ours_single_fold": single, "single_fold_ratio": single / rates[mode]}
+    if plain := rates.get("float32"):
+        row |= {"ours_float32": plain, "peer_eager": rates["eager"], "float32_ratio": plain / rates["eager"]}
     return row
 
 
@@ -64,13 +78,17 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--peer", type=Path, default=HERE / "torch_peer.py")
     parser.add_argument("--workloads", nargs="*", default=WORKLOADS, choices=WORKLOADS)
-    parser.add_argument("--float32", action=argparse.BooleanOptionalAction, default=True, help="also against `eager`")
+    parser.add_argument("--float32", action=argparse.BooleanOptionalAction, default=True, help="also `eager`, and ours")
     parser.add_argument("--commands", action=argparse.BooleanOptionalAction, default=True, help="also whole commands")
     parser.add_argument("--data", help="what `train` is timed on; by default 400 generated images")
+    parser.add_argument("--jobs", type=int, default=1, help="how many workloads compile at once, if memory allows")
     options, rows = parser.parse_args(), []
-    for workload in options.workloads:
-        rows.append(compare(workload, options.peer_python, options.peer, options.float32))
-        print(json.dumps(rows[-1]), flush=True)
+    for first in range(0, len(options.workloads), options.jobs):
+        batch = {name: commands_for(name, options) for name in options.workloads[first : first + options.jobs]}
+        results = iter(run_together([command for commands in batch.values() for command in commands.values()]))
+        for workload, commands in batch.items():
+            rows.append(compare(workload, {name: next(results) for name in commands}))
+            print(json.dumps(rows[-1]), flush=True)
         options.out.write_text(json.dumps(rows, indent=1))
     if options.commands:
         options.out.with_suffix(".commands.json").write_text(json.dumps(time_commands(options.data), indent=1))

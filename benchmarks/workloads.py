@@ -5,7 +5,9 @@
 Unlike the peer's, our steps start from whole uint8 images, so they also pay for cropping and augmentation.
 """
 
+import fcntl
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -34,8 +36,15 @@ from mcua_jax.uncertainty.samplers import Trained, mc_dropout
 devices.configure()
 CLASSES, IMAGES = 4, 40
 KEY = jax.random.key(0)
+LOCK = os.open(os.environ["PEER_LOCK"], os.O_CREAT) if "PEER_LOCK" in os.environ else None
 # The peer's settings for each kind of device.
 CONTEXT_BATCH, RUNS, REPEATS = (2, 3, 1) if devices.platform() == "cpu" else (8, 5, 20)
+
+
+def take_turn(kind: int) -> None:
+    """As the peer does: all hold the lock while they compile, and each holds it alone while it is timed."""
+    if LOCK is not None:
+        fcntl.flock(LOCK, kind)
 
 
 def timed(step: Callable[[], object], items: int) -> dict[str, float]:
@@ -43,6 +52,7 @@ def timed(step: Callable[[], object], items: int) -> dict[str, float]:
     start = time.perf_counter()
     jax.block_until_ready(step())
     first, rates = time.perf_counter() - start, []
+    take_turn(fcntl.LOCK_EX)
     for _ in range(RUNS):
         start = time.perf_counter()
         for _ in range(REPEATS):
@@ -140,5 +150,6 @@ WORKLOADS = {
 }
 
 if __name__ == "__main__":
+    take_turn(fcntl.LOCK_SH)
     precision, name, *folds = sys.argv[1:]
     print(json.dumps({"device": devices.describe()} | WORKLOADS[name](precision, *map(int, folds))))

@@ -48,7 +48,7 @@ def is_one_hopper() -> bool:
     return capability == "9.0" and jax.device_count() == 1 and jax.__version_info__ >= (0, 11, 2)
 
 
-def uses_onednn() -> bool:
+def suits_onednn() -> bool:
     """Whether `models/onednn.py` may be called. XLA can neither divide its calls among devices nor store them."""
     return platform() == "cpu" and jax.device_count() == 1 and has_fast_bfloat16() and not _caches_programs()
 
@@ -73,7 +73,7 @@ def configure() -> None:
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(_M_TOP_PAD, 2**26)
-    if not _caches_programs() and not uses_onednn():
+    if not _caches_programs() and not suits_onednn():
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 

@@ -51,13 +51,16 @@ class Ref:
     def write(self, values):
         self.store.reshape(-1)[self.places[self.places >= 0]] = np.broadcast_to(values, self.shape)[self.places >= 0]
 
+    def _inner_view(self, index):
+        view = self._view(index)
+        assert (view.places >= 0).all(), "only copies may leave an array"
+        return view
+
     def __getitem__(self, index):
-        assert ((view := self._view(index)).places >= 0).all(), "only copies may leave an array"
-        return jnp.asarray(view.read())
+        return jnp.asarray(self._inner_view(index).read())
 
     def __setitem__(self, index, values):
-        assert ((view := self._view(index)).places >= 0).all(), "only copies may leave an array"
-        view.write(np.asarray(values))
+        self._inner_view(index).write(np.asarray(values))
 
 
 class Barrier:

@@ -43,9 +43,7 @@ def plain_convolution(stride, padding):
 )
 def test_convolutions(side, stride, padding, dtype):
     shapes = (2, 9, 7, 5), (side, side, 5, 4)
-    assert_same_function(
-        lambda x, k: kernels.convolve(x, k, stride), plain_convolution(stride, padding), shapes, dtype
-    )
+    assert_same_function(lambda x, k: kernels.convolve(x, k, stride), plain_convolution(stride, padding), shapes, dtype)
 
 
 @pytest.mark.parametrize("shape", [(3, 61, 50, 2), (1, 1, 1, 2)])

@@ -14,9 +14,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from mcua_jax.models import onednn
+from mcua_jax.models.shapes import Kernel, Maps, Sums
 
-Maps = Float[Array, "batch height width channel"]
-Kernel = Float[Array, "3 3 inputs outputs"]
 _STRIP = 4096
 
 
@@ -49,14 +48,16 @@ def _channel_sums(term: Callable[..., Array], *arrays: Array) -> Float[Array, " 
     channels = arrays[0].shape[-1]
     stacks = [as_bits(x).reshape(math.gcd(x.size // channels, 8), -1, channels) for x in arrays]
     # Widened by hand, because XLA would share one widened copy between two sums.
-    terms = [term(*((part.astype(jnp.uint32) << 16).view(jnp.float32) for part in parts)) for parts in zip(*stacks, strict=True)]
+    terms = [
+        term(*((part.astype(jnp.uint32) << 16).view(jnp.float32) for part in parts))
+        for parts in zip(*stacks, strict=True)
+    ]
     rows = functools.reduce(jnp.add, terms)
-    ones = jax.lax.optimization_barrier(jnp.ones((2, len(rows))))
-    return (onednn.product("on,nc->oc", ones, rows, jnp.float32) if onednn.serves(arrays[0]) else ones @ rows)[0]
+    return (jax.lax.optimization_barrier(jnp.ones((2, len(rows)))) @ rows)[0]
 
 
 @jax.custom_gradient
-def sums(x: Maps) -> tuple[Float[Array, "2 channel"], Callable]:
+def sums(x: Maps) -> tuple[Sums, Callable]:
     result = jnp.stack([_channel_sums(lambda x: x, x), _channel_sums(jnp.square, x)])
     return result, lambda gradient: (gradient[0] + 2 * gradient[1] * x).astype(x.dtype)
 
@@ -72,7 +73,12 @@ def rescale(plain: Callable[..., Array], rectify: bool, *operands: Array) -> Arr
         def backward(gradient: Array) -> tuple[Array, ...]:
             of_scale = _channel_sums(lambda *parts: passed(*parts) * parts[1], gradient, x, *skip)
             of_sum = passed(gradient, x, *skip)
-            return of_scale, _channel_sums(passed, gradient, x, *skip), (of_sum * scale).astype(x.dtype), *[of_sum] * len(skip)
+            return (
+                of_scale,
+                _channel_sums(passed, gradient, x, *skip),
+                (of_sum * scale).astype(x.dtype),
+                *[of_sum] * len(skip),
+            )
 
         return plain(scale, shift, x, *skip), backward
 
@@ -90,7 +96,7 @@ def max_pool(padded: Maps) -> Maps:
     return padded
 
 
-def convolve(x: Maps, kernel: Float[Array, "side side inputs outputs"], stride: int, padding: int) -> Maps:
+def convolve(x: Maps, kernel: Kernel, stride: int, padding: int) -> Maps:
     side = len(kernel)
     if (side, stride, padding) == (3, 1, 1):
         return _convolve_3x3(x, kernel)

@@ -9,10 +9,10 @@ from jaxtyping import Array, Float
 
 from mcua_jax.models import fused, kernels
 from mcua_jax.models.architecture import BACKBONES, Architecture, Spec
-from mcua_jax.models.fused import Pending, Sums
-from mcua_jax.models.kernels import Maps
+from mcua_jax.models.fused import Pending
 from mcua_jax.models.layers import BatchNorm, Block, Conv, Mode, convolve_and_normalise
 from mcua_jax.models.resnet import Stem
+from mcua_jax.models.shapes import Maps, Sums
 
 _KEY_MAP = (
     (r"^features\.(conv|norm)0\.", r"0.layers.0.\1."),

@@ -4,8 +4,10 @@ Between two convolutions these cost more memory traffic than the convolutions do
 of it. Elsewhere the plain forms below run, and they also supply any derivative that the kernels lack.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -16,9 +18,8 @@ from jaxtyping import Array, Float
 from mcua_jax import devices
 from mcua_jax.models import kernels, onednn
 from mcua_jax.models.cpu_kernels import as_bits
-from mcua_jax.models.hopper import operations as hopper
-from mcua_jax.models.hopper.operations import Affine, Kernel, Sums
-from mcua_jax.models.kernels import Maps, Vector
+from mcua_jax.models.hopper import limits
+from mcua_jax.models.shapes import Affine, Kernel, Maps, Sums, Vector
 
 # Smaller maps stay in the cache, where cuDNN's gradients are as quick and compile sooner.
 _FUSED_GRADIENT_PIXELS = 2**16
@@ -36,7 +37,9 @@ class Pending(NamedTuple):
         return kernels.rescale(self.maps[..., : self.affine.shape[1]], self.affine[0], self.affine[1], skip, rectify)
 
 
-def _convolve_and_add(x: Maps, kernel: Kernel, bias: Vector | None, skip: Maps | None, stride: int, rectify: bool) -> Maps:
+def _convolve_and_add(
+    x: Maps, kernel: Kernel, bias: Vector | None, skip: Maps | None, stride: int, rectify: bool
+) -> Maps:
     def plain(x: Maps, kernel: Kernel, bias: Vector | None, skip: Maps | None) -> Maps:
         return kernels.add_bias(kernels.convolve(x, kernel, stride), bias, skip, rectify)
 
@@ -58,8 +61,12 @@ def _plain_with_sums(x: Pending, kernel: Kernel, stride: int) -> tuple[Maps, Sum
     return y, kernels.sums(y)
 
 
-def _has_kernel(x: Pending, kernel: Kernel, stride: int) -> bool:
-    return x.maps.dtype == jnp.bfloat16 and devices.is_one_hopper() and hopper.fits(x.maps, kernel, stride)
+def _hopper_for(x: Pending, kernel: Kernel, stride: int) -> ModuleType | None:
+    if not (x.maps.dtype == jnp.bfloat16 and devices.is_one_hopper() and limits.fits(x.maps, kernel, stride)):
+        return None
+    from mcua_jax.models.hopper import operations
+
+    return operations
 
 
 def _unless_differentiated(fast: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
@@ -115,22 +122,24 @@ def convolve(
     rectify: bool = False,
 ) -> Maps:
     """Convolves, applies `after`, adds `skip` and rectifies, in that order."""
-    fast, plain = (partial(form, stride=stride, rectify=rectify) for form in (hopper.convolve, _plain))
-    return (_unless_differentiated(fast, plain) if _has_kernel(x, kernel, stride) else plain)(x, kernel, after, skip)
+    function: Callable[..., Maps] = partial(_plain, stride=stride, rectify=rectify)
+    if hopper := _hopper_for(x, kernel, stride):
+        function = _unless_differentiated(partial(hopper.convolve, stride=stride, rectify=rectify), function)
+    return function(x, kernel, after, skip)
 
 
 def convolve_with_sums(x: Pending, kernel: Kernel, stride: int) -> tuple[Maps, Sums]:
     """Also gives each channel's sum and sum of squares."""
+    if not (hopper := _hopper_for(x, kernel, stride)):
+        return _plain_with_sums(x, kernel, stride)
     fast, plain = (partial(form, stride=stride) for form in (hopper.convolve_with_sums, _plain_with_sums))
-    if not _has_kernel(x, kernel, stride):
-        return plain(x, kernel)
-    if x.maps[..., 0].size >= _FUSED_GRADIENT_PIXELS and hopper.has_gradient(x, kernel, stride):
+    if math.prod(x.maps.shape[:3]) >= _FUSED_GRADIENT_PIXELS and limits.has_gradient(*x, kernel, stride):
         return fast(x, kernel)
     return _unless_differentiated(fast, plain)(x, kernel)
 
 
-def cheap_sums(x: Pending, kernel: Kernel, stride: int) -> Float[Array, "2 outputs"] | None:
+def cheap_sums(x: Pending, kernel: Kernel, stride: int) -> Sums | None:
     """The sums alone, where convolving twice is quicker than storing the result once."""
-    if len(kernel) > 1 or stride > 1 or not _has_kernel(x, kernel, stride):
+    if len(kernel) > 1 or stride > 1 or not (hopper := _hopper_for(x, kernel, stride)):
         return None
     return _unless_differentiated(hopper.sums, lambda *operands: _plain_with_sums(*operands, 1)[1])(x, kernel)

@@ -8,9 +8,7 @@ from jaxtyping import Array, Float
 
 from mcua_jax import devices
 from mcua_jax.models import cpu_kernels
-from mcua_jax.models.cpu_kernels import Maps
-
-Vector = Float[Array, " channel"]
+from mcua_jax.models.shapes import Kernel, Maps, Sums, Vector
 
 
 def _is_cpu_bfloat16(x: Array) -> bool:
@@ -30,7 +28,7 @@ def contract(subscripts: str, left: Array, right: Array, result_type: DTypeLike 
     return jnp.einsum(subscripts, left, right, precision=_precision(left), preferred_element_type=result_type)
 
 
-def sums(x: Maps) -> Float[Array, "2 channel"]:
+def sums(x: Maps) -> Sums:
     """Each channel's sum and sum of squares, in one pass."""
     if _is_cpu_bfloat16(x):
         return cpu_kernels.sums(x)
@@ -68,11 +66,11 @@ def matmul(x: Float[Array, "*batch inputs"], weight: Float[Array, "inputs output
     return contract("ni,io->no", x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
 
 
-def padding_of(kernel: Array, stride: int) -> int:
+def padding_of(kernel: Kernel, stride: int) -> int:
     return 0 if len(kernel) == stride else len(kernel) // 2
 
 
-def convolve(x: Maps, kernel: Float[Array, "side side inputs outputs"], stride: int) -> Maps:
+def convolve(x: Maps, kernel: Kernel, stride: int) -> Maps:
     """Padding is explicit, because `SAME` pads a strided convolution on other sides than PyTorch does."""
     side, padding = len(kernel), padding_of(kernel, stride)
     if side == 1:
@@ -103,7 +101,10 @@ def tiles(x: Maps, side: int) -> Float[Array, "batch rows columns side side chan
 def average_pool(x: Maps) -> Maps:
     """2x2 with stride 2."""
     rows, columns = x.shape[1] // 2 * 2, x.shape[2] // 2 * 2
-    corners = (jax.lax.slice(x, (0, *first, 0), (len(x), rows, columns, x.shape[3]), (1, 2, 2, 1)) for first in np.ndindex(2, 2))
+    corners = (
+        jax.lax.slice(x, (0, *first, 0), (len(x), rows, columns, x.shape[3]), (1, 2, 2, 1))
+        for first in np.ndindex(2, 2)
+    )
     return (sum(corner.astype(jnp.float32) for corner in corners) / 4).astype(x.dtype)
 
 

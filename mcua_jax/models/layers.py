@@ -9,9 +9,10 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from mcua_jax.models import fused
-from mcua_jax.models.fused import Affine, Pending, Sums
-from mcua_jax.models.kernels import Maps, Vector, add_bias, convolve
+from mcua_jax.models.fused import Pending
+from mcua_jax.models.kernels import add_bias, convolve
 from mcua_jax.models.net import parameter, statistic
+from mcua_jax.models.shapes import Affine, Maps, Sums, Vector
 
 
 class Mode(NamedTuple):

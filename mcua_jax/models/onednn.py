@@ -4,6 +4,7 @@ XLA offers them only behind an experimental flag, not in every release, and with
 that its rewriter would. Their form is XLA's own and not a promise: `tests/test_kernels.py` checks it.
 """
 
+import functools
 import json
 from typing import Any, NamedTuple
 
@@ -27,7 +28,18 @@ NOTHING = Finish()
 
 
 def serves(x: Array) -> bool:
-    return x.dtype == jnp.bfloat16 and devices.uses_onednn()
+    return x.dtype == jnp.bfloat16 and devices.suits_onednn() and _is_built_in()
+
+
+@functools.cache
+def _is_built_in() -> bool:
+    """A jaxlib built from source may lack it."""
+    matrix = jax.ShapeDtypeStruct((8, 8), jnp.bfloat16)
+    try:
+        jax.jit(lambda x: product("ni,io->no", x, x, x.dtype)).lower(matrix).compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def _call(target: str, config: dict[str, Any], result: jax.ShapeDtypeStruct, *operands: Array | None) -> Array:

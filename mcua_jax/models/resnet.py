@@ -6,8 +6,9 @@ from flax import nnx
 
 from mcua_jax.models.architecture import BACKBONES, Architecture, Spec
 from mcua_jax.models.fused import Pending
-from mcua_jax.models.kernels import Maps, max_pool
+from mcua_jax.models.kernels import max_pool
 from mcua_jax.models.layers import Block, ConvUnit, Mode
+from mcua_jax.models.shapes import Maps
 
 _KEY_MAP = (
     (r"^conv1\.", "0.layers.0.conv."),

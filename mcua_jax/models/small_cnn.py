@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mcua_jax.models.architecture import BACKBONES, Architecture, Spec
-from mcua_jax.models.kernels import Maps
 from mcua_jax.models.layers import Block, Conv, ConvUnit, Mode
+from mcua_jax.models.shapes import Maps
 
 
 def stage(inputs: int, outputs: int, halve: bool = True) -> list[ConvUnit]:

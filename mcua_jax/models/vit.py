@@ -8,9 +8,10 @@ from jaxtyping import Array, Float
 
 from mcua_jax.models import vit_weights
 from mcua_jax.models.architecture import BACKBONES, Architecture, Spec
-from mcua_jax.models.kernels import Maps, attend
+from mcua_jax.models.kernels import attend
 from mcua_jax.models.layers import Block, Conv, Dense, LayerNorm, Mode, standardise
 from mcua_jax.models.net import parameter
+from mcua_jax.models.shapes import Maps
 
 Tokens = Float[Array, "batch token channel"]
 

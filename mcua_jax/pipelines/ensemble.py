@@ -99,6 +99,8 @@ class Ensemble:
 
         @devices.out_of_memory_remedy(_MEMORY_REMEDY)
         def wait() -> Logits:
-            return Logits.join([Logits.join([Logits.join(folds, 1) for folds in batch], 2) for batch in started])[:count]
+            return Logits.join([Logits.join([Logits.join(folds, 1) for folds in batch], 2) for batch in started])[
+                :count
+            ]
 
         return wait

@@ -11,7 +11,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from mcua_jax.models.hopper import strips
-from mcua_jax.models.hopper.strips import GROUP, Index, Lines, Ref, Strip, as_matrix, per_channel, shared, unravel
+from mcua_jax.models.hopper.limits import GROUP
+from mcua_jax.models.hopper.strips import Index, Lines, Ref, Strip, as_matrix, per_channel, shared, unravel
 
 # From a tile of products, the same tile of `beside`, and the rows of `after`: what to store, and what to sum.
 Finish = Callable[..., tuple[Array | None, tuple[Array, ...]]]
@@ -107,7 +108,11 @@ def convolve(operands: Operands, shape: tuple[int, ...], finish: Finish, tiling:
             targets = [Strip((line + n) * spread + across, pixel, down, group, channel) for n in range(tiling.lines)]
             if given.beside is not None:
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                strips.load([(strip.of(given.beside, ys.at[n]), ys.at[n]) for n, strip in enumerate(targets)], arrived, tiling.warps)
+                strips.load(
+                    [(strip.of(given.beside, ys.at[n]), ys.at[n]) for n, strip in enumerate(targets)],
+                    arrived,
+                    tiling.warps,
+                )
             totals = pl.run_scoped(functools.partial(multiply, number), *[plgpu.ACC(size)] * tiling.lines)
             affine = [None, None] if given.after is None else per_channel(given.after, channel, size)
             if given.beside is not None:
@@ -115,7 +120,9 @@ def convolve(operands: Operands, shape: tuple[int, ...], finish: Finish, tiling:
             summed = []
             for n, (strip, total) in enumerate(zip(targets, totals, strict=True)):
                 matrix = as_matrix(staging := ys.at[n % staged])
-                beside = None if given.beside is None else plgpu.load(matrix, layout=plgpu.Layout.WGMMA).astype(jnp.float32)
+                beside = (
+                    None if given.beside is None else plgpu.load(matrix, layout=plgpu.Layout.WGMMA).astype(jnp.float32)
+                )
                 if terms and ragged:
                     total = total * strip.inside(jax.ShapeDtypeStruct(shape, jnp.bfloat16), size)
                 result, parts = finish(total, beside, *affine)

@@ -10,7 +10,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from mcua_jax.models.hopper import strips
-from mcua_jax.models.hopper.strips import GROUP, Index, Lines, Ref, Strip, as_matrix, per_channel, shared, unravel
+from mcua_jax.models.hopper.limits import GROUP
+from mcua_jax.models.hopper.strips import Index, Lines, Ref, Strip, as_matrix, per_channel, shared, unravel
 
 _INPUTS = 64
 
@@ -52,7 +53,9 @@ def kernel_gradient(
 
         def fetch(turn: Index, slot: Index) -> None:
             pairs = (source(turn), x, xs.at[slot]), (locate(turn), gradient, gradients.at[slot])
-            strips.load([(strip.of(lines, target), target) for strip, lines, target in pairs], filled.at[slot], walk.warps)
+            strips.load(
+                [(strip.of(lines, target), target) for strip, lines, target in pairs], filled.at[slot], walk.warps
+            )
 
         refill = strips.ring(fetch, length + taps - 1, walk.slots)
         affine = None if before is None else per_channel(before, first, size, 0)

@@ -6,29 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mcua_jax.models.cpu_kernels import Maps
 from mcua_jax.models.hopper import convolution, tilings
 from mcua_jax.models.hopper.convolution import Finish, Operands
 from mcua_jax.models.hopper.kernel_gradient import kernel_gradient
-from mcua_jax.models.hopper.strips import GROUP, to_lines, to_maps
+from mcua_jax.models.hopper.limits import FEWEST_CHANNELS
+from mcua_jax.models.hopper.strips import to_lines, to_maps
+from mcua_jax.models.shapes import Affine, Kernel, Maps, Sums
 
-Kernel = Float[Array, "side side inputs outputs"]
-Affine = Float[Array, "2 channel"]  # scale, shift
-Sums = Float[Array, "2 channel"]  # of the values, of their squares
 Input = tuple[Maps, Affine | None]
-_FEWEST_CHANNELS = 16
-
-
-def fits(x: Maps, kernel: Kernel, stride: int) -> bool:
-    batch, height, _, channels = x.shape
-    channels_fit = max(channels, _FEWEST_CHANNELS) % _FEWEST_CHANNELS == kernel.shape[-1] % _FEWEST_CHANNELS == 0
-    return batch % GROUP == 0 and height % stride == 0 and len(kernel) <= 3 and channels_fit
-
-
-def has_gradient(x: Input, kernel: Kernel, stride: int) -> bool:
-    (maps, before), (side, _, inputs, _) = x, kernel.shape
-    whole_tiles = inputs % 64 == 0 or (before is None and inputs <= _FEWEST_CHANNELS)
-    return whole_tiles and inputs == maps.shape[-1] and (side, stride) in ((3, 1), (2, 2))
 
 
 def _widened(x: Array, axis: int, channels: int) -> Array:
@@ -47,7 +32,7 @@ def _run(
     (maps, before), (side, _, inputs, outputs) = x, kernel.shape[-4:]
     if side == 1:
         maps, stride = maps[:, ::stride, ::stride], 1
-    batch, height, width, channels = (maps := _widened(maps, -1, _FEWEST_CHANNELS)).shape
+    batch, height, width, channels = (maps := _widened(maps, -1, FEWEST_CHANNELS)).shape
     width = (width + (side - 1) // 2 * 2 - side) // stride + 1
     shape = (batch, height // stride, width, outputs) if beside is None else beside.shape
     flat = side == spread == 1
@@ -110,8 +95,8 @@ def _forward(x: Input, kernel: Kernel, stride: int) -> tuple[tuple[Maps, Sums], 
 def _backward(stride: int, saved: tuple[Input, Kernel, Maps], gradients: tuple[Maps, Sums]) -> tuple[Input, Kernel]:
     (x, kernel, y), (direct, (of_sum, of_squares)) = saved, gradients
     (maps, before), (side, _, inputs, outputs) = x, kernel.shape
-    maps, gradient = _widened(maps, -1, _FEWEST_CHANNELS), (direct + of_sum + 2 * of_squares * y).astype(y.dtype)
-    transposed = _widened(kernel, 2, _FEWEST_CHANNELS).swapaxes(2, 3)
+    maps, gradient = _widened(maps, -1, FEWEST_CHANNELS), (direct + of_sum + 2 * of_squares * y).astype(y.dtype)
+    transposed = _widened(kernel, 2, FEWEST_CHANNELS).swapaxes(2, 3)
     # Where windows do not overlap, each place in a window is a 1x1 convolution of its own.
     transposed = transposed[::-1, ::-1] if stride == 1 else transposed[:, :, None, None]
     finish, beside = (_scaled, jnp.zeros_like(maps)) if before is None else (_through_rectifier, maps)

@@ -14,10 +14,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from mcua_jax.models.hopper.limits import GROUP
+
 Ref = Any
 Index = Array | int
 Lines = Float[Array, "line pixel phase group 8 channel"]
-GROUP = 8
 PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
 
 
@@ -84,7 +85,11 @@ def per_channel(vectors: Ref, first: Index, shape: tuple[int, int], axis: int = 
 
 
 def rectified(x: Array, scale: Array, shift: Array, inside: Array | None, half: bool = False) -> Array:
-    x = x * scale.astype(x.dtype) + shift.astype(x.dtype) if half else (x.astype(jnp.float32) * scale + shift).astype(x.dtype)
+    x = (
+        x * scale.astype(x.dtype) + shift.astype(x.dtype)
+        if half
+        else (x.astype(jnp.float32) * scale + shift).astype(x.dtype)
+    )
     return jnp.maximum(x, 0) if inside is None else jnp.maximum(x, 0) * inside.astype(x.dtype)
 
 

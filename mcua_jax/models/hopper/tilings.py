@@ -4,7 +4,7 @@ import math
 
 from mcua_jax.models.hopper.convolution import Tiling
 from mcua_jax.models.hopper.kernel_gradient import Walk
-from mcua_jax.models.hopper.strips import GROUP
+from mcua_jax.models.hopper.limits import GROUP
 
 _CORES, _SHARED_BYTES = 132, 228 * 1024
 
@@ -24,7 +24,17 @@ def for_convolution(side: int, inputs: int, target: tuple[int, ...], beside: boo
         lines, pixels = 2, 8
     if side == 3 and beside and outputs > 64:
         lines, outputs = 4, math.gcd(outputs, 64)
-    return fitted(side, lines, pixels, math.gcd(inputs, 32), outputs, 2, 1 if side > 1 and outputs > 64 and not beside else 0, False, True)
+    return fitted(
+        side,
+        lines,
+        pixels,
+        math.gcd(inputs, 32),
+        outputs,
+        2,
+        1 if side > 1 and outputs > 64 and not beside else 0,
+        False,
+        True,
+    )
 
 
 def for_gradient(side: int, outputs: int) -> Walk:

@@ -1,0 +1,126 @@
+"""Each fused bfloat16 form against the same function in float32.
+
+The Hopper kernels run on such a GPU if there is one, and in `hopper_simulator` if not.
+"""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hopper_simulator import simulated
+
+from mcua_jax import devices
+from mcua_jax.models import densenet, fused, kernels, resnet, small_cnn
+from mcua_jax.models.fused import Pending
+from mcua_jax.models.layers import Block, Mode
+from mcua_jax.models.net import Net, weights_of
+
+
+@pytest.fixture(params=["native", "hopper"])
+def backend(request, monkeypatch):
+    """Gives a context in which bfloat16 takes the platform's own path, or the Hopper kernels."""
+    is_real = request.param == "native" or devices.is_one_hopper()
+    monkeypatch.setattr(devices, "is_one_hopper", lambda: request.param == "hopper")
+    monkeypatch.setattr(fused, "_FUSED_GRADIENT_PIXELS", 0)
+    return contextlib.nullcontext if is_real else simulated
+
+
+def normal(*shape, dtype=jnp.float32, size=1):
+    return jnp.asarray(size * np.random.default_rng(shape).normal(size=shape), dtype)
+
+
+def assert_close(function, operands, backend=contextlib.nullcontext, tolerance=0.01):
+    widened = jax.tree.map(lambda x: x.astype("f"), operands)
+    expected = jax.jit(function)(*widened)
+    with backend():
+        results = jax.jit(function)(*operands)
+    for ours, exact in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
+        assert np.linalg.norm(np.ravel(ours.astype("f") - exact)) <= tolerance * np.linalg.norm(np.ravel(exact))
+
+
+def with_gradients(function):
+    def both(*operands):
+        result, backward = jax.vjp(function, *operands)
+        return result, backward(jax.tree.map(lambda x: normal(*x.shape, dtype=x.dtype), result))
+
+    return both
+
+
+def convolution(side, inputs, outputs, normalises=True, shape=(8, 10, 5), spare=0):
+    # Scales and shifts that bfloat16 holds exactly, so that both sides rectify the same values.
+    affine = normal(2, inputs, dtype=jnp.bfloat16).astype("f") if normalises else None
+    x = Pending(normal(*shape, inputs + spare, dtype=jnp.bfloat16), affine)
+    return x, normal(side, side, inputs, outputs, size=0.05)
+
+
+@pytest.mark.parametrize(
+    ("stride", "operands"),
+    [
+        (1, convolution(3, 64, 64, shape=(8, 10, 3))),
+        (1, convolution(3, 7, 64, normalises=False, shape=(16, 3, 5))),
+        (2, convolution(2, 64, 128, shape=(8, 18, 3))),
+        pytest.param(1, convolution(3, 128, 48, shape=(16, 9, 7)), marks=pytest.mark.slow),
+    ],
+)
+def test_convolution_with_sums_and_its_gradients(stride, operands, backend):
+    assert_close(with_gradients(lambda x, kernel: fused.convolve_with_sums(x, kernel, stride)), operands, backend)
+
+
+@pytest.mark.parametrize(
+    ("stride", "operands"),
+    [
+        (1, convolution(1, 80, 192, spare=48)),
+        (2, convolution(1, 64, 32, normalises=False)),
+        (2, convolution(3, 32, 48)),
+        (1, convolution(3, 16, 16, shape=(3, 4, 4))),
+    ],
+)
+def test_convolution_with_scaling_skip_and_rectifier(stride, operands, backend):
+    shape = kernels.convolve(operands[0].settle(), operands[1], stride).shape
+    more = normal(2, shape[-1]), normal(*shape, dtype=jnp.bfloat16)
+    assert_close(lambda x, kernel, *more: fused.convolve(x, kernel, stride, *more, True), (*operands, *more), backend)
+
+
+@pytest.mark.parametrize("mode", [Mode(), Mode(batch_statistics=True, frozen=True)])
+@pytest.mark.parametrize(
+    "block",
+    [
+        densenet.DenseBlock(32, 16, 2, last=False),
+        Block(resnet.Residual(32, 16, 64, 2)),
+        Block(*small_cnn.stage(32, 16)),
+    ],
+)
+def test_blocks_and_their_running_statistics(block, mode, backend):
+    net = Net.of(block)
+
+    def run(weights, x):
+        bound = net.bind(weights)
+        return bound(x, mode), [value for name, value in weights_of(bound).items() if name.endswith("var")]
+
+    assert_close(run, (net.initialise(jax.random.key(0)), normal(8, 4, 4, 32, dtype=jnp.bfloat16)), backend, 0.02)
+
+
+@pytest.mark.parametrize("gelu", [False, True])
+@pytest.mark.parametrize("transform", [lambda function: function, with_gradients])
+def test_dense_layer(gelu, transform):
+    x, skip = normal(2, 9, 24, dtype=jnp.bfloat16), normal(2, 9, 40, dtype=jnp.bfloat16)
+    assert_close(transform(lambda *all: fused.dense(*all, gelu)), (x, normal(24, 40, size=0.2), normal(40), skip))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_attention_of_several_folds(trains):
+    attend = jax.vmap(lambda qkv: kernels.attend(qkv, trains))
+    assert_close(with_gradients(attend) if trains else attend, [normal(2, 3, 17, 3, 2, 64, dtype=jnp.bfloat16)])
+
+
+def test_onednn_stays_out_of_programs_that_may_be_stored(tmp_path):
+    """XLA reads wild memory when it stores one."""
+    earlier = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    try:
+        program = jax.jit(lambda x: kernels.matmul(x, x)).lower(normal(8, 8, dtype=jnp.bfloat16)).as_text()
+    finally:
+        jax.config.update("jax_compilation_cache_dir", earlier)
+    assert "dot_general" in program and "onednn" not in program
