@@ -90,10 +90,10 @@ def finetune(config: Config, branch: int, precision: str, folds: int = 5) -> dic
         return timed(step, folds * config.finetune.batch_size)
 
 
-def context(member: int, precision: str) -> dict[str, float]:
-    config, model, weights = build(load_config("mcua"), 0, precision)
+def context(branch: int, member: int, precision: str) -> dict[str, float]:
+    config, model, weights = build(load_config("mcua"), branch, precision)
     net, head = model.networks[member], devices.replicate(head_of(weights))
-    shape = CONTEXT_BATCH, 6, model.backbone.pooled_size + model.backbone.map_size
+    shape = CONTEXT_BATCH, len(model.origins(model.branch.context_stride)), model.backbone.pooled_size + model.backbone.map_size
     values = devices.replicate(np.random.default_rng(0).random(shape).astype(model.dtype))
     batch = values, np.arange(CONTEXT_BATCH) % CLASSES, np.ones(CONTEXT_BATCH)
     states = [devices.replicate(start_training(net, config.context, net.initialise(KEY)))]
@@ -144,8 +144,9 @@ WORKLOADS = {
     "finetune_resnet152_fixed": partial(finetune, FIXED, 2),
     "finetune_dinov2_small": partial(finetune, dinov2("vit"), 0),
     "finetune_dinov2_base": partial(finetune, dinov2(register_dinov2_base()), 0),
-    "context_pairs": partial(context, 0),
-    "context_sixes": partial(context, 5),
+    "context_pairs": partial(context, 0, 0),
+    "context_sixes": partial(context, 0, 5),
+    "context_nines": partial(context, 1, 5),  # not the peer's, but the largest in memory
     **{f"infer_{branch}": partial(infer, branch) for branch in range(3)},
 }
 

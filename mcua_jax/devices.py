@@ -81,7 +81,7 @@ def configure() -> None:
 def resident_bytes() -> int:
     """How large a table of images or features may be and still stay on the device. It passes through host memory."""
     statistics = jax.local_devices()[0].memory_stats()
-    return min(statistics["bytes_limit"] // 4, 2**32) if statistics else 2**29
+    return min(statistics["bytes_limit"] // 8, 2**32) if statistics else 2**29
 
 
 def _sharding(*axes: str) -> NamedSharding:

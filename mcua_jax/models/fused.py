@@ -57,7 +57,10 @@ def _plain(x: Pending, kernel: Kernel, after: Affine | None, skip: Maps | None, 
 
 
 def _plain_with_sums(x: Pending, kernel: Kernel, stride: int) -> tuple[Maps, Sums]:
-    y = _plain(x, kernel, None, None, stride, False)
+    function: Callable[..., Maps] = partial(_plain, after=None, skip=None, stride=stride, rectify=False)
+    # Rectifying again for the gradient is what lets the papers' largest network train in float32 on a 16 GB card.
+    saves_memory = x.maps.dtype == jnp.float32 and devices.platform() != "cpu"
+    y = (jax.checkpoint(function) if saves_memory else function)(x, kernel)
     return y, kernels.sums(y)
 
 

@@ -117,7 +117,8 @@ def max_pool(x: Maps) -> Maps:
 
 
 def attend(qkv: Float[Array, "batch token 3 head size"], trains: bool) -> Float[Array, "batch token head size"]:
-    if _has_cudnn_attention(qkv):
+    # Earlier releases cannot map the token counts below over folds.
+    if _has_cudnn_attention(qkv) and (not trains or jax.__version_info__ >= (0, 11, 2)):
         # JAX refuses to differentiate cuDNN's attention over an odd count of tokens, so a masked one is added.
         tokens, lengths = qkv.shape[1], None
         if trains and tokens % 2:

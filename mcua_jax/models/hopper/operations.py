@@ -37,7 +37,7 @@ def _run(
     shape = (batch, height // stride, width, outputs) if beside is None else beside.shape
     flat = side == spread == 1
     target = jax.eval_shape(lambda: to_lines(jnp.zeros(shape), spread, flat)).shape
-    tiling = tilings.for_convolution(side, channels, target, beside is not None)
+    tiling = tilings.for_convolution(side, stride, spread, channels, outputs, beside is not None)
     operands = Operands(
         to_lines(maps, stride, flat),
         _widened(kernel.astype(maps.dtype), -2, channels).reshape(-1, side, side, channels, outputs),
