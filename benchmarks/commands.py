@@ -33,8 +33,8 @@ def measure(name: str, cache: Path, *arguments: object) -> dict:
     return row
 
 
-def write_training_images(folder: Path) -> Path:
-    for seed in range(TRAINING_IMAGES):
+def write_training_images(folder: Path, count: int = TRAINING_IMAGES) -> Path:
+    for seed in range(count):
         (file := folder / synthetic.CLASSES[seed % 3] / f"{seed}.png").parent.mkdir(parents=True, exist_ok=True)
         synthetic.draw(seed % 3, seed, (448, 336)).save(file)
     return folder

@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from commands import time_commands
@@ -41,15 +42,23 @@ def commands_for(workload: str, options: argparse.Namespace) -> dict[str, Comman
     return commands
 
 
-def run_together(commands: list[Command]) -> list[dict]:
-    """Each command's last line. They compile side by side, and a lock makes them take turns to be timed."""
+def run_together(commands: list[Command]) -> list[dict | None]:
+    """Each command's last line, unless it fails. They compile side by side, and take turns to be timed."""
     with tempfile.NamedTemporaryFile() as lock:
         environment = os.environ | {"PEER_LOCK": lock.name, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         processes = [subprocess.Popen(map(str, line), env=environment, stdout=subprocess.PIPE) for line in commands]
-        outputs = [process.communicate()[0] for process in processes]
-    if failed := [command for command, process in zip(commands, processes, strict=True) if process.returncode]:
-        raise RuntimeError(f"These failed: {failed}. The others gave: {outputs}")
-    return [json.loads(output.splitlines()[-1]) for output in outputs]
+        outputs = [(process.communicate()[0], process.returncode) for process in processes]
+    return [None if failed else json.loads(output.splitlines()[-1]) for output, failed in outputs]
+
+
+def run_all(commands: list[Command], jobs: int) -> Iterator[dict]:
+    """A command that fails beside others, most likely for want of memory, runs again alone."""
+    for first in range(0, len(commands), jobs):
+        batch = commands[first : first + jobs]
+        for command, result in zip(batch, run_together(batch), strict=True):
+            if not (result := result or (len(batch) > 1 and run_together([command])[0])):
+                sys.exit(f"Failed: {' '.join(map(str, command))}")
+            yield result
 
 
 def compare(workload: str, results: dict[str, dict]) -> dict:
@@ -81,14 +90,13 @@ def main() -> None:
     parser.add_argument("--float32", action=argparse.BooleanOptionalAction, default=True, help="also `eager`, and ours")
     parser.add_argument("--commands", action=argparse.BooleanOptionalAction, default=True, help="also whole commands")
     parser.add_argument("--data", help="what `train` is timed on; by default 400 generated images")
-    parser.add_argument("--jobs", type=int, default=1, help="how many workloads compile at once, if memory allows")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes compile at once, if memory allows")
     options, rows = parser.parse_args(), []
-    for first in range(0, len(options.workloads), options.jobs):
-        batch = {name: commands_for(name, options) for name in options.workloads[first : first + options.jobs]}
-        results = iter(run_together([command for commands in batch.values() for command in commands.values()]))
-        for workload, commands in batch.items():
-            rows.append(compare(workload, {name: next(results) for name in commands}))
-            print(json.dumps(rows[-1]), flush=True)
+    planned = {workload: commands_for(workload, options) for workload in options.workloads}
+    results = run_all([command for commands in planned.values() for command in commands.values()], options.jobs)
+    for workload, commands in planned.items():
+        rows.append(compare(workload, {name: next(results) for name in commands}))
+        print(json.dumps(rows[-1]), flush=True)
         options.out.write_text(json.dumps(rows, indent=1))
     if options.commands:
         options.out.with_suffix(".commands.json").write_text(json.dumps(time_commands(options.data), indent=1))

@@ -93,7 +93,11 @@ def finetune(config: Config, branch: int, precision: str, folds: int = 5) -> dic
 def context(branch: int, member: int, precision: str) -> dict[str, float]:
     config, model, weights = build(load_config("mcua"), branch, precision)
     net, head = model.networks[member], devices.replicate(head_of(weights))
-    shape = CONTEXT_BATCH, len(model.origins(model.branch.context_stride)), model.backbone.pooled_size + model.backbone.map_size
+    shape = (
+        CONTEXT_BATCH,
+        len(model.origins(model.branch.context_stride)),
+        model.backbone.pooled_size + model.backbone.map_size,
+    )
     values = devices.replicate(np.random.default_rng(0).random(shape).astype(model.dtype))
     batch = values, np.arange(CONTEXT_BATCH) % CLASSES, np.ones(CONTEXT_BATCH)
     states = [devices.replicate(start_training(net, config.context, net.initialise(KEY)))]

@@ -48,9 +48,9 @@ class BranchModel:
         budget = 224**2 * (6 if devices.platform() == "cpu" else _PATCHES_PER_ACCELERATOR // folds)
         images = min(max(budget // pixels, 1), 32)
         if self.keeps_planes and devices.platform() != "cpu":
-            # A planes network's widest maps must fit, and the fused kernels take images in groups.
+            # Two of a planes network's widest maps must fit, and the fused kernels take images in groups.
             planes = max(len(member.tuples[0]) for member in self.branch.members)
-            room = devices.resident_bytes() // (64 * planes * self.backbone.map_size * self.dtype.itemsize)
+            room = devices.resident_bytes() // (2 * 64 * planes * self.backbone.map_size * self.dtype.itemsize)
             images = max(min(images, room) // GROUP, 1) * GROUP
         return images * jax.device_count()
 

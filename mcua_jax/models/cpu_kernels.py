@@ -85,26 +85,15 @@ def rescale(plain: Callable[..., Array], rectify: bool, *operands: Array) -> Arr
     return function(*operands)
 
 
-def _shifts(x: Maps, side: int, stride: int, axis: int) -> list[Maps]:
+def shifts(x: Maps, side: int, stride: int, axis: int) -> list[Maps]:
     """What each tap of a sliding window sees along one axis."""
     return [jax.lax.slice_in_dim(x, tap, x.shape[axis] - side + 1 + tap, stride, axis) for tap in range(side)]
 
 
 def max_pool(padded: Maps) -> Maps:
     for axis in (1, 2):
-        padded = functools.reduce(jnp.maximum, _shifts(padded, 3, 2, axis))
+        padded = functools.reduce(jnp.maximum, shifts(padded, 3, 2, axis))
     return padded
-
-
-def convolve(x: Maps, kernel: Kernel, stride: int, padding: int) -> Maps:
-    side = len(kernel)
-    if (side, stride, padding) == (3, 1, 1):
-        return _convolve_3x3(x, kernel)
-    windows = jnp.pad(x, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
-    for axis in (2, 1):
-        windows = jnp.concatenate(_shifts(windows, side, stride, axis), -1)
-    rows, matrix = windows.reshape(-1, windows.shape[-1]), kernel.reshape(-1, kernel.shape[-1])
-    return contract("ni,io->no", rows, matrix, x.dtype).reshape(*windows.shape[:3], -1)
 
 
 def as_bits(x: Array) -> Array:
@@ -167,5 +156,5 @@ def _backward(saved: tuple[Maps, Kernel], gradient: Maps) -> tuple[Maps, Kernel]
     return _by_strips(gradient, kernel[::-1, ::-1].swapaxes(2, 3)), kernel_gradient
 
 
-_convolve_3x3 = jax.custom_vjp(_by_strips)
-_convolve_3x3.defvjp(lambda x, kernel: (_by_strips(x, kernel), (x, kernel)), _backward)
+convolve_3x3 = jax.custom_vjp(_by_strips)
+convolve_3x3.defvjp(lambda x, kernel: (_by_strips(x, kernel), (x, kernel)), _backward)

@@ -49,7 +49,7 @@ class DenseBlock(Block):
         sums, filled = kernels.sums(x) if mode.batch_statistics else None, x.shape[-1]
         # With no gradient to keep the earlier maps for, new channels are written in place.
         if not mode.trains:
-            x = fused.written(jnp.zeros((*x.shape[:3], len(self.norm.bias[...])), x.dtype), x, 0)
+            x = fused.written(jnp.zeros((*x.shape[:3], -(-len(self.norm.bias[...]) // 64) * 64), x.dtype), x, 0)
         for number in range(len(self.dense)):
             new, sums = self.dense[str(number + 1)](x, sums, mode)
             x = jnp.concatenate([x, new], -1) if mode.trains else fused.written(x, new, filled)

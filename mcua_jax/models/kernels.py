@@ -10,6 +10,8 @@ from mcua_jax import devices
 from mcua_jax.models import cpu_kernels
 from mcua_jax.models.shapes import Kernel, Maps, Sums, Vector
 
+_SMALL_MAP = 8
+
 
 def _is_cpu_bfloat16(x: Array) -> bool:
     return x.dtype == jnp.bfloat16 and devices.platform() == "cpu"
@@ -78,14 +80,27 @@ def convolve(x: Maps, kernel: Kernel, stride: int) -> Maps:
     if side == stride:
         squares = tiles(x, side)
         return matmul(squares.reshape(*squares.shape[:3], -1), kernel.reshape(-1, kernel.shape[-1]))
-    if devices.platform() == "cpu":
-        return cpu_kernels.convolve(x, kernel.astype(x.dtype), stride, padding)
-    pads = [(padding, padding)] * 2
+    on_cpu = devices.platform() == "cpu"
+    if on_cpu and (side, stride) == (3, 1):
+        return cpu_kernels.convolve_3x3(x, kernel.astype(x.dtype))
+    margins = (0, 0), (padding, padding), (padding, padding), (0, 0)
+    # With one set of weights for each fold, cuDNN is slow on small maps.
+    if on_cpu or max(x.shape[1:3]) <= _SMALL_MAP * stride:
+        windows = jnp.pad(x, margins)
+        for axis in (2, 1):
+            windows = jnp.concatenate(cpu_kernels.shifts(windows, side, stride, axis), -1)
+        return matmul(windows, kernel.reshape(-1, kernel.shape[-1]))
+    if stride == 2 and x.shape[-1] == 3 and side % 2 and not (x.shape[1] % 2 or x.shape[2] % 2):
+        # Three channels are too few for an accelerator, so each square of four pixels becomes one pixel.
+        filters = jnp.pad(jnp.moveaxis(kernel, -1, 0), [(0, 0), (0, 1), (0, 1), (0, 0)])
+        x, filters = (tiles(jnp.pad(maps, [(0, 0)] * 3 + [(0, 1)]), 2) for maps in (jnp.pad(x, margins), filters))
+        x, filters = (maps.reshape(*maps.shape[:3], -1) for maps in (x, filters))
+        kernel, stride, padding = jnp.moveaxis(filters, 0, -1), 1, 0
     return jax.lax.conv_general_dilated(
         x,
         kernel.astype(x.dtype),
         (stride, stride),
-        pads,
+        [(padding, padding)] * 2,
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         precision=_precision(x),
     )
@@ -113,7 +128,10 @@ def max_pool(x: Maps) -> Maps:
     pads = (0, 0), (1, 1), (1, 1), (0, 0)
     if devices.platform() == "cpu":
         return cpu_kernels.max_pool(jnp.pad(x, pads, constant_values=-jnp.inf))
-    return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), pads)
+    # XLA would fuse it into a change of layout, which makes it several times as slow.
+    return jax.lax.optimization_barrier(
+        jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), pads)
+    )
 
 
 def attend(qkv: Float[Array, "batch token 3 head size"], trains: bool) -> Float[Array, "batch token head size"]:

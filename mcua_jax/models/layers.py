@@ -39,7 +39,21 @@ class Dense(nnx.Module):
     def added_to(self, skip: Array, x: Array, scale: Vector | None) -> Float[Array, "*batch outputs"]:
         """`skip + scale * self(x)`. Scaling the weights is less work than scaling the result."""
         factor = 1 if scale is None else scale[...]
-        return fused.dense(x, self.weight[...] * factor, self.bias[...] * factor, skip)
+        return fused.dense(x, self._weight_to_scale() * factor, self.bias[...] * factor, skip)
+
+    def after(self, norm: "LayerNorm", x: Array, mode: Mode, gelu: bool = False) -> Float[Array, "*batch outputs"]:
+        """`self(norm(x))`. Moved into the weights, the norm's scale and shift get gradients with no pass over `x`."""
+        if not mode.trains:
+            return self(norm(x), gelu)
+        weight = self._weight_to_scale()
+        bias = self.bias[...] + (norm.bias[...][:, None] * weight).sum(0)
+        return fused.dense(
+            standardise(x, norm.epsilon).astype(x.dtype), norm.weight[...][:, None] * weight, bias, gelu=gelu
+        )
+
+    def _weight_to_scale(self) -> Float[Array, "inputs outputs"]:
+        """Without the barrier, XLA fuses the optimiser's update into the scale's gradient, ten times as slowly."""
+        return jax.lax.optimization_barrier(self.weight[...])
 
 
 class Conv(nnx.Module):

@@ -54,9 +54,10 @@ def weights_of(module: nnx.Module) -> Weights:
 class Net(Generic[M]):
     """A module's structure. Equal structures compare equal, so they share compiled programs."""
 
-    graph: nnx.GraphDef
-    structure: Any
-    shapes: tuple[tuple[str, tuple[int, ...]], ...]
+    # Every jitted call hashes its static arguments, and these three would take milliseconds.
+    graph: nnx.GraphDef = field(hash=False)
+    structure: Any = field(hash=False)
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = field(hash=False)
     trainable: frozenset[str]
     blueprint: M = field(compare=False, repr=False)
 

@@ -56,9 +56,9 @@ class Transformer(TokenBlock):
         self.norm = LayerNorm(width, epsilon) if last else None
 
     def __call__(self, x: Tokens, mode: Mode) -> Tokens:
-        qkv = self.qkv(self.norm1(x)).reshape(*x.shape[:2], 3, self.heads, -1)
+        qkv = self.qkv.after(self.norm1, x, mode).reshape(*x.shape[:2], 3, self.heads, -1)
         x = self.proj.added_to(x, attend(qkv, mode.trains).reshape(x.shape), self.scale1)
-        hidden = self.fc1(self.norm2(x), gelu=not self.gated)
+        hidden = self.fc1.after(self.norm2, x, mode, gelu=not self.gated)
         if self.gated:
             gate, value = jnp.split(hidden.astype(jnp.float32), 2, -1)
             hidden = (jax.nn.silu(gate) * value).astype(x.dtype)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from mcua_jax import devices
 from mcua_jax.config import Config, Gate, resolve
@@ -20,8 +21,10 @@ from mcua_jax.data.sources import Source, open_source
 from mcua_jax.errors import UserError, first_few
 from mcua_jax.evaluation.judge import Rule
 from mcua_jax.files import PathLike, write_json
-from mcua_jax.models.backbone import load_backbone
+from mcua_jax.models.architecture import Spec
+from mcua_jax.models.backbone import Backbone, load_backbone
 from mcua_jax.models.branch import BranchModel
+from mcua_jax.models.net import Weights
 from mcua_jax.pipelines.evaluate import Evaluation, evaluate
 from mcua_jax.presets import load_config
 from mcua_jax.progress import log
@@ -79,26 +82,32 @@ def train(
         run = Run(folder, config, dataset.classes, provenance, image_size)
         devices.wait_for_hosts()
         if not finished:
-            log.info(f"Classes: {first_few(run.classes, 20)}.")
-            log.info(f"Training {config.name} on {len(sizes)} images with {devices.describe()}, in {folder}")
-            if devices.is_writer():
-                run.start(images, scan.thumbnails)
-            by_branch, first_member = [], 0
-            for branch, (backbone, weights, spec), key in zip(branches, backbones, keys[:, 1], strict=True):
-                if devices.is_writer():
-                    write_json(run.checkpoint(branch.name, "backbone.json"), spec)
-                model = BranchModel.of(config, branch, backbone, len(run.classes))
-                trainer = BranchTrainer(run, model, images, DeviceRows(scan.frames[framing(branch)]), first_member, key)
-                with devices.out_of_memory_remedy("Raise --config.branches.context_stride and use a new --workdir"):
-                    by_branch.append(list(trainer.train(weights)))
-                first_member += len(branch.members)
-            devices.wait_for_hosts()
-            if devices.is_writer():
-                _save_logits(run, images, [Logits.join(parts, 2) for parts in zip(*by_branch, strict=True)])
+            _train_branches(run, images, scan, backbones, keys[:, 1])
         if not devices.is_writer():
             return None
         shutil.rmtree(run.scratch, ignore_errors=True)
         return evaluate(folder)
+
+
+def _train_branches(
+    run: Run, images: Images, scan: Scan, backbones: Sequence[tuple[Backbone, Weights, Spec]], keys: PRNGKeyArray
+) -> None:
+    log.info(f"Classes: {first_few(run.classes, 20)}.")
+    log.info(f"Training {run.config.name} on {len(images.labels)} images with {devices.describe()}, in {run.folder}")
+    if devices.is_writer():
+        run.start(images, scan.thumbnails)
+    by_branch, first_member = [], 0
+    for branch, (backbone, weights, spec), key in zip(run.config.branches, backbones, keys, strict=True):
+        if devices.is_writer():
+            write_json(run.checkpoint(branch.name, "backbone.json"), spec)
+        model = BranchModel.of(run.config, branch, backbone, len(run.classes))
+        trainer = BranchTrainer(run, model, images, DeviceRows(scan.frames[framing(branch)]), first_member, key)
+        with devices.out_of_memory_remedy("Raise --config.branches.context_stride and use a new --workdir"):
+            by_branch.append(list(trainer.train(weights)))
+        first_member += len(branch.members)
+    devices.wait_for_hosts()
+    if devices.is_writer():
+        _save_logits(run, images, [Logits.join(parts, 2) for parts in zip(*by_branch, strict=True)])
 
 
 def _check_gate(gate: Gate) -> None:

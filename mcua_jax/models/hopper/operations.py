@@ -1,13 +1,15 @@
 """The kernels behind ordinary array shapes."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mcua_jax.models.hopper import convolution, tilings
-from mcua_jax.models.hopper.convolution import Finish, Operands
+from mcua_jax.models.hopper.convolution import Finish, Operands, Tiling
 from mcua_jax.models.hopper.kernel_gradient import kernel_gradient
 from mcua_jax.models.hopper.limits import FEWEST_CHANNELS
 from mcua_jax.models.hopper.strips import to_lines, to_maps
@@ -47,8 +49,22 @@ def _run(
         # With the count of channels as data, all layers of a dense block share one compiled kernel.
         jnp.full(1, -(-inputs // tiling.inputs)) if inputs < x[0].shape[-1] else None,
     )
-    y, sums = convolution.convolve(operands, target, finish, tiling)
+    y, sums = _sharing_cores(target, finish, tiling)(operands)
     return y if y is None else to_maps(y, batch, shape[2]), sums
+
+
+def _sharing_cores(shape: tuple[int, ...], finish: Finish, tiling: Tiling) -> Callable[[Operands], tuple[Any, Any]]:
+    """The kernel, which gives each fold its share of the blocks when it is mapped over folds."""
+    function = jax.custom_batching.custom_vmap(lambda operands: convolution.convolve(operands, shape, finish, tiling))
+
+    @function.def_vmap
+    def _(folds: int, is_mapped: list[Operands], operands: Operands) -> tuple[Any, Any]:
+        share = tiling._replace(blocks=max(tiling.blocks // folds, 1))
+        axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(is_mapped))
+        results = jax.vmap(lambda given: convolution.convolve(given, shape, finish, share), axes)(operands)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return function
 
 
 def _scaled(total: Array, skip: Array | None, scale: Array | None, shift: Array) -> tuple[Array, tuple]:
