@@ -22,6 +22,7 @@ from mcua_jax.errors import UserError
 from mcua_jax.files import cache_folder
 
 T = TypeVar("T")
+HOPPER_JAX = 0, 11, 2  # the release that the GPU kernels ran with
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
@@ -45,7 +46,7 @@ def has_fast_bfloat16() -> bool:
 def is_one_hopper() -> bool:
     """Whether the kernels in `models/hopper` can run. The compiler cannot divide them among devices."""
     capability = getattr(jax.local_devices()[0], "compute_capability", None)
-    return capability == "9.0" and jax.device_count() == 1 and jax.__version_info__ >= (0, 11, 2)
+    return capability == "9.0" and jax.device_count() == 1 and jax.__version_info__ >= HOPPER_JAX
 
 
 def suits_onednn() -> bool:

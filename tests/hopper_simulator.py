@@ -127,6 +127,7 @@ def simulated():
         mock.patch.multiple(plgpu, create=True, **gpu),
         mock.patch.object(pl, "run_scoped", lambda body, *shapes: body(*(Ref(np.zeros(s, "f")) for s in shapes))),
         mock.patch.object(jax.lax, "axis_index", lambda name: block[0]),
+        mock.patch.object(jax.custom_batching, "custom_vmap", lambda function: mock.Mock(side_effect=function)),
         jax.disable_jit(),
     ):
         yield

@@ -12,8 +12,9 @@ import pytest
 from hopper_simulator import simulated
 
 from mcua_jax import devices
-from mcua_jax.models import densenet, fused, kernels, resnet, small_cnn
+from mcua_jax.models import densenet, fused, kernels, resnet, small_cnn, vit
 from mcua_jax.models.fused import Pending
+from mcua_jax.models.hopper import tilings
 from mcua_jax.models.layers import Block, Mode
 from mcua_jax.models.net import Net, weights_of
 
@@ -24,6 +25,10 @@ def backend(request, monkeypatch):
     is_real = request.param == "native" or devices.is_one_hopper()
     monkeypatch.setattr(devices, "is_one_hopper", lambda: request.param == "hopper")
     monkeypatch.setattr(fused, "_FUSED_GRADIENT_PIXELS", 0)
+    # With few blocks, each takes several tiles even of a small map.
+    tiling, walk = tilings.for_convolution, tilings.for_gradient
+    monkeypatch.setattr(tilings, "for_convolution", lambda *layer: tiling(*layer)._replace(blocks=3))
+    monkeypatch.setattr(tilings, "for_gradient", lambda outputs: walk(outputs)._replace(blocks=9))
     return contextlib.nullcontext if is_real else simulated
 
 
@@ -61,7 +66,7 @@ def convolution(side, inputs, outputs, normalises=True, shape=(8, 10, 5), spare=
         (1, convolution(3, 64, 64, shape=(8, 10, 3))),
         (1, convolution(3, 7, 64, normalises=False, shape=(16, 3, 5))),
         (2, convolution(2, 64, 128, shape=(8, 18, 3))),
-        pytest.param(1, convolution(3, 128, 48, shape=(16, 9, 7)), marks=pytest.mark.slow),
+        pytest.param(1, convolution(3, 128, 128, shape=(16, 9, 7)), marks=pytest.mark.slow),
     ],
 )
 def test_convolution_with_sums_and_its_gradients(stride, operands, backend):
@@ -72,8 +77,9 @@ def test_convolution_with_sums_and_its_gradients(stride, operands, backend):
     ("stride", "operands"),
     [
         (1, convolution(1, 80, 192, spare=48)),
-        (2, convolution(1, 64, 32, normalises=False)),
-        (2, convolution(3, 32, 48)),
+        (2, convolution(1, 64, 64, normalises=False)),
+        (2, convolution(3, 32, 128)),
+        (1, convolution(3, 32, 48)),
         (1, convolution(3, 16, 16, shape=(3, 4, 4))),
     ],
 )
@@ -87,9 +93,9 @@ def test_convolution_with_scaling_skip_and_rectifier(stride, operands, backend):
 @pytest.mark.parametrize(
     "block",
     [
-        densenet.DenseBlock(32, 16, 2, last=False),
-        Block(resnet.Residual(32, 16, 64, 2)),
-        Block(*small_cnn.stage(32, 16)),
+        densenet.DenseBlock(32, 32, 2, last=False),
+        Block(resnet.Residual(32, 32, 64, 1)),
+        Block(*small_cnn.stage(32, 64)),
     ],
 )
 def test_blocks_and_their_running_statistics(block, mode, backend):
@@ -106,13 +112,59 @@ def test_blocks_and_their_running_statistics(block, mode, backend):
 @pytest.mark.parametrize("transform", [lambda function: function, with_gradients])
 def test_dense_layer(gelu, transform):
     x, skip = normal(2, 9, 24, dtype=jnp.bfloat16), normal(2, 9, 40, dtype=jnp.bfloat16)
-    assert_close(transform(lambda *all: fused.dense(*all, gelu)), (x, normal(24, 40, size=0.2), normal(40), skip))
+    assert_close(
+        transform(lambda *operands: fused.dense(*operands, gelu)), (x, normal(24, 40, size=0.2), normal(40), skip)
+    )
 
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_attention_of_several_folds(trains):
     attend = jax.vmap(lambda qkv: kernels.attend(qkv, trains))
     assert_close(with_gradients(attend) if trains else attend, [normal(2, 3, 17, 3, 2, 64, dtype=jnp.bfloat16)])
+
+
+@pytest.mark.parametrize(
+    ("shape", "side", "stride"), [((2, 16, 12, 3), 7, 2), ((2, 7, 7, 5), 3, 1), ((2, 9, 20, 5), 3, 2)]
+)
+def test_an_accelerator_convolves_as_the_cpu_does(shape, side, stride, monkeypatch):
+    operands = normal(*shape), normal(side, side, shape[-1], 4)
+    results = []
+    for platform in ("cpu", "gpu"):
+        monkeypatch.setattr(devices, "platform", lambda platform=platform: platform)
+        results.append(
+            jax.tree.leaves(with_gradients(lambda x, k: fused.convolve_with_sums(Pending(x), k, stride))(*operands))
+        )
+    for on_cpu, on_gpu in zip(*results, strict=True):
+        np.testing.assert_allclose(on_gpu, on_cpu, atol=1e-5 * np.abs(on_cpu).max())
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, with_gradients])
+def test_a_transformer_block_trains_as_it_predicts(transform):
+    """Training moves the norms' scales and shifts into the weights."""
+    spec = {"width": 16, "hidden": 24, "epsilon": 1e-6, "heads": 2, "gated": False, "registers": 0, "layer_scale": True}
+    net = Net.of(vit.Transformer(spec, last=False))
+    operands = (
+        {name: normal(n + 1, *shape, size=0.3)[n] for n, (name, shape) in enumerate(net.shapes)},
+        normal(2, 5, 16),
+    )
+
+    def run(mode):
+        return jax.tree.leaves(jax.jit(transform(lambda weights, x: net.bind(weights)(x, mode)))(*operands))
+
+    for trained, predicted in zip(run(Mode(batch_statistics=True)), run(Mode()), strict=True):
+        np.testing.assert_allclose(trained, predicted, atol=1e-4)
+
+
+@pytest.mark.skipif(jax.__version_info__ < devices.HOPPER_JAX, reason="the kernels need a later JAX")
+def test_the_kernels_lower_for_an_h100_when_mapped_over_folds(monkeypatch):
+    monkeypatch.setattr(devices, "is_one_hopper", lambda: True)
+    monkeypatch.setattr(fused, "_FUSED_GRADIENT_PIXELS", 0)
+    folds = jax.tree.map(lambda x: jnp.stack([x, x]), convolution(3, 64, 64))
+    step = jax.jit(jax.vmap(with_gradients(lambda x, kernel: fused.convolve_with_sums(x, kernel, 1))))
+    h100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=h100)):
+        program = step.trace(*folds).lower(lowering_platforms=("cuda",)).as_text()
+    assert program.count("custom_call @mosaic_gpu") == 3
 
 
 def test_onednn_stays_out_of_programs_that_may_be_stored(tmp_path):

@@ -12,7 +12,7 @@ from mcua_jax.config import Branch, Config
 from mcua_jax.data.augment import view_patches
 from mcua_jax.models.backbone import Activations, Backbone, patch_logits
 from mcua_jax.models.context import ContextNetwork, Draws, Features, build_networks, sample_logits
-from mcua_jax.models.hopper.limits import GROUP
+from mcua_jax.models.hopper.tilings import GROUP
 from mcua_jax.models.net import Net, Weights
 from mcua_jax.tiling import patch_origins
 

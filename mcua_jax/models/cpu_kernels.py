@@ -1,7 +1,7 @@
 """Products, convolutions and sums in the forms that XLA runs well on a CPU. `kernels.py` chooses when to use them.
 
 XLA uses a CPU's bfloat16 instructions only for a matrix product with a float32 result. Its convolutions do not, and
-their gradients can be a hundred times slower inside a loop. So everything here is such a product, gradients included.
+their gradients can be a hundred times slower inside a loop. So everything here is such a product, or a call to oneDNN.
 """
 
 import functools
@@ -44,7 +44,7 @@ def contract(subscripts: str, left: Array, right: Array, result_type: DTypeLike)
 
 
 def _channel_sums(term: Callable[..., Array], *arrays: Array) -> Float[Array, " channel"]:
-    """Sums `term` of bfloat16 arrays in float32. A plain sum would first write out every term, and here an eighth is."""
+    """Sums `term` of bfloat16 arrays in float32. A plain sum would write out every term; this writes an eighth."""
     channels = arrays[0].shape[-1]
     stacks = [as_bits(x).reshape(math.gcd(x.size // channels, 8), -1, channels) for x in arrays]
     # Widened by hand, because XLA would share one widened copy between two sums.

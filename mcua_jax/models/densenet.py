@@ -1,5 +1,6 @@
 """DenseNet (Huang et al., 2017). The last feature map is taken before its ReLU."""
 
+import math
 from functools import partial
 
 import jax
@@ -14,6 +15,7 @@ from mcua_jax.models.layers import BatchNorm, Block, Conv, Mode, convolve_and_no
 from mcua_jax.models.resnet import Stem
 from mcua_jax.models.shapes import Maps, Sums
 
+_CHANNEL_TILE = 64
 _KEY_MAP = (
     (r"^features\.(conv|norm)0\.", r"0.layers.0.\1."),
     (r"^features\.denseblock(\d)\.denselayer(\d+)\.(conv|norm)\.?(\d)\.", r"\1.dense.\2.\3\4."),
@@ -49,7 +51,8 @@ class DenseBlock(Block):
         sums, filled = kernels.sums(x) if mode.batch_statistics else None, x.shape[-1]
         # With no gradient to keep the earlier maps for, new channels are written in place.
         if not mode.trains:
-            x = fused.written(jnp.zeros((*x.shape[:3], -(-len(self.norm.bias[...]) // 64) * 64), x.dtype), x, 0)
+            room = math.ceil(len(self.norm.bias[...]) / _CHANNEL_TILE) * _CHANNEL_TILE
+            x = fused.written(jnp.zeros((*x.shape[:3], room), x.dtype), x, 0)
         for number in range(len(self.dense)):
             new, sums = self.dense[str(number + 1)](x, sums, mode)
             x = jnp.concatenate([x, new], -1) if mode.trains else fused.written(x, new, filled)

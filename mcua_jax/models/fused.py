@@ -1,7 +1,7 @@
-"""A convolution together with the normalising and rectifying around it.
+"""Convolutions and dense layers together with the elementwise work around them, which can cost as much as they do.
 
-Between two convolutions these cost more memory traffic than the convolutions do, so on a Hopper GPU one kernel does all
-of it. Elsewhere the plain forms below run, and they also supply any derivative that the kernels lack.
+Our own kernels do both at once on a Hopper GPU, and oneDNN's on a CPU. Elsewhere the plain forms below run, and they
+also supply any derivative that a kernel lacks.
 """
 
 import math
@@ -18,15 +18,15 @@ from jaxtyping import Array, Float
 from mcua_jax import devices
 from mcua_jax.models import kernels, onednn
 from mcua_jax.models.cpu_kernels import as_bits
-from mcua_jax.models.hopper import limits
+from mcua_jax.models.hopper import tilings
 from mcua_jax.models.shapes import Affine, Kernel, Maps, Sums, Vector
 
-# Smaller maps stay in the cache, where cuDNN's gradients are as quick and compile sooner.
+# Smaller maps take the plain gradient, which spares compiling two more kernels for each shape.
 _FUSED_GRADIENT_PIXELS = 2**16
 
 
 class Pending(NamedTuple):
-    """Stands for `relu(maps * scale + shift)`, or for `maps` if there is no `affine`. Any further channels are spare."""
+    """Stands for `relu(maps * scale + shift)`, or for `maps` without an `affine`. Channels past its own are spare."""
 
     maps: Maps
     affine: Affine | None = None
@@ -65,7 +65,7 @@ def _plain_with_sums(x: Pending, kernel: Kernel, stride: int) -> tuple[Maps, Sum
 
 
 def _hopper_for(x: Pending, kernel: Kernel, stride: int) -> ModuleType | None:
-    if not (x.maps.dtype == jnp.bfloat16 and devices.is_one_hopper() and limits.fits(x.maps, kernel, stride)):
+    if not (x.maps.dtype == jnp.bfloat16 and devices.is_one_hopper() and tilings.fits(x.maps, kernel, stride)):
         return None
     from mcua_jax.models.hopper import operations
 
@@ -136,7 +136,7 @@ def convolve_with_sums(x: Pending, kernel: Kernel, stride: int) -> tuple[Maps, S
     if not (hopper := _hopper_for(x, kernel, stride)):
         return _plain_with_sums(x, kernel, stride)
     fast, plain = (partial(form, stride=stride) for form in (hopper.convolve_with_sums, _plain_with_sums))
-    if math.prod(x.maps.shape[:3]) >= _FUSED_GRADIENT_PIXELS and limits.has_gradient(*x, kernel, stride):
+    if math.prod(x.maps.shape[:3]) >= _FUSED_GRADIENT_PIXELS and tilings.has_gradient(*x, kernel, stride):
         return fast(x, kernel)
     return _unless_differentiated(fast, plain)(x, kernel)
 
@@ -145,4 +145,4 @@ def cheap_sums(x: Pending, kernel: Kernel, stride: int) -> Sums | None:
     """The sums alone, where convolving twice is quicker than storing the result once."""
     if len(kernel) > 1 or stride > 1 or not (hopper := _hopper_for(x, kernel, stride)):
         return None
-    return _unless_differentiated(hopper.sums, lambda *operands: _plain_with_sums(*operands, 1)[1])(x, kernel)
+    return _unless_differentiated(hopper.sums, lambda x, kernel: _plain_with_sums(x, kernel, 1)[1])(x, kernel)

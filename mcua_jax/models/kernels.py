@@ -1,5 +1,7 @@
 """Matrix products, convolutions and attention, each in the form that is fastest on the platform."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -120,7 +122,7 @@ def average_pool(x: Maps) -> Maps:
         jax.lax.slice(x, (0, *first, 0), (len(x), rows, columns, x.shape[3]), (1, 2, 2, 1))
         for first in np.ndindex(2, 2)
     )
-    return (sum(corner.astype(jnp.float32) for corner in corners) / 4).astype(x.dtype)
+    return (functools.reduce(jnp.add, (corner.astype(jnp.float32) for corner in corners)) / 4).astype(x.dtype)
 
 
 def max_pool(x: Maps) -> Maps:
@@ -136,7 +138,7 @@ def max_pool(x: Maps) -> Maps:
 
 def attend(qkv: Float[Array, "batch token 3 head size"], trains: bool) -> Float[Array, "batch token head size"]:
     # Earlier releases cannot map the token counts below over folds.
-    if _has_cudnn_attention(qkv) and (not trains or jax.__version_info__ >= (0, 11, 2)):
+    if _has_cudnn_attention(qkv) and (not trains or jax.__version_info__ >= devices.HOPPER_JAX):
         # JAX refuses to differentiate cuDNN's attention over an odd count of tokens, so a masked one is added.
         tokens, lengths = qkv.shape[1], None
         if trains and tokens % 2:

@@ -1,7 +1,7 @@
 """Calls into the oneDNN library inside jaxlib, whose bfloat16 kernels are two to four times as fast as XLA's own.
 
 XLA offers them only behind an experimental flag, not in every release, and without a fused ReLU. So we write the calls
-that its rewriter would. Their form is XLA's own and not a promise: `tests/test_kernels.py` checks it.
+that its rewriter would. Their form is XLA's own and not a promise: `tests/test_fused.py` checks it.
 """
 
 import functools

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mcua_jax.models.hopper import convolution, tilings
-from mcua_jax.models.hopper.convolution import Finish, Operands, Tiling
+from mcua_jax.models.hopper.convolution import Finish, Operands
 from mcua_jax.models.hopper.kernel_gradient import kernel_gradient
-from mcua_jax.models.hopper.limits import FEWEST_CHANNELS
 from mcua_jax.models.hopper.strips import to_lines, to_maps
+from mcua_jax.models.hopper.tilings import FEWEST_INPUTS, FEWEST_OUTPUTS, Tiling
 from mcua_jax.models.shapes import Affine, Kernel, Maps, Sums
 
 Input = tuple[Maps, Affine | None]
@@ -30,16 +30,17 @@ def _run(
     after: Affine | None = None,
     beside: Maps | None = None,
     spread: int = 1,
-) -> tuple[Maps, Sums]:
+) -> tuple[Any, Any]:
+    """The result and the sums, where `finish` gives them. With `beside`, the result has its shape."""
     (maps, before), (side, _, inputs, outputs) = x, kernel.shape[-4:]
     if side == 1:
         maps, stride = maps[:, ::stride, ::stride], 1
-    batch, height, width, channels = (maps := _widened(maps, -1, FEWEST_CHANNELS)).shape
+    batch, height, width, channels = (maps := _widened(maps, -1, FEWEST_INPUTS)).shape
     width = (width + (side - 1) // 2 * 2 - side) // stride + 1
     shape = (batch, height // stride, width, outputs) if beside is None else beside.shape
     flat = side == spread == 1
     target = jax.eval_shape(lambda: to_lines(jnp.zeros(shape), spread, flat)).shape
-    tiling = tilings.for_convolution(side, stride, spread, channels, outputs, beside is not None)
+    tiling = tilings.for_convolution(side, stride, spread, channels, outputs)
     operands = Operands(
         to_lines(maps, stride, flat),
         _widened(kernel.astype(maps.dtype), -2, channels).reshape(-1, side, side, channels, outputs),
@@ -111,14 +112,15 @@ def _forward(x: Input, kernel: Kernel, stride: int) -> tuple[tuple[Maps, Sums], 
 def _backward(stride: int, saved: tuple[Input, Kernel, Maps], gradients: tuple[Maps, Sums]) -> tuple[Input, Kernel]:
     (x, kernel, y), (direct, (of_sum, of_squares)) = saved, gradients
     (maps, before), (side, _, inputs, outputs) = x, kernel.shape
-    maps, gradient = _widened(maps, -1, FEWEST_CHANNELS), (direct + of_sum + 2 * of_squares * y).astype(y.dtype)
-    transposed = _widened(kernel, 2, FEWEST_CHANNELS).swapaxes(2, 3)
+    gradient = (direct + of_sum + 2 * of_squares * y).astype(y.dtype)
+    transposed = _widened(kernel, 2, FEWEST_OUTPUTS).swapaxes(2, 3)
     # Where windows do not overlap, each place in a window is a 1x1 convolution of its own.
     transposed = transposed[::-1, ::-1] if stride == 1 else transposed[:, :, None, None]
-    finish, beside = (_scaled, jnp.zeros_like(maps)) if before is None else (_through_rectifier, maps)
+    blank = jnp.zeros_like(_widened(maps, -1, FEWEST_OUTPUTS))
+    finish, beside = (_scaled, blank) if before is None else (_through_rectifier, maps)
     of_maps, of_before = _run((gradient, None), transposed, 1, finish, before, beside, stride)
-    lines = to_lines(maps, stride, False), before, to_lines(gradient, 1, False)
-    of_kernel = kernel_gradient(*lines, side, tilings.for_gradient(side, outputs))[:, :, :inputs].astype(kernel.dtype)
+    lines = to_lines(_widened(maps, -1, FEWEST_INPUTS), stride, False), before, to_lines(gradient, 1, False)
+    of_kernel = kernel_gradient(*lines, side, tilings.for_gradient(outputs))[:, :, :inputs].astype(kernel.dtype)
     return jax.tree.unflatten(jax.tree.structure(x), jax.tree.leaves((of_maps[..., :inputs], of_before))), of_kernel
 
 

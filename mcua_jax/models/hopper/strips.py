@@ -4,6 +4,7 @@ Tensor cores read pixels in groups of eight, which cannot be shifted by one. So 
 the pixel, and a group is one pixel of eight images. A strip is a run of such pixels along one line of the map.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,11 +15,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from mcua_jax.models.hopper.limits import GROUP
+from mcua_jax.models.hopper.tilings import GROUP
 
 Ref = Any
 Index = Array | int
 Lines = Float[Array, "line pixel phase group 8 channel"]
+_WARPS = 4
+# The default semantics take three times as long to lower.
 PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
 
 
@@ -46,7 +49,7 @@ def as_matrix(strip: Ref) -> Ref:
     return strip.reshape(strip.shape[0] * GROUP, strip.shape[-1])
 
 
-def unravel(index: Index, *sizes: int) -> list[Index]:
+def unravel(index: Index, *sizes: Index) -> list[Index]:
     """Like `jnp.unravel_index`, with the first size left out and no checks."""
     places: list[Index] = []
     for size in reversed(sizes):
@@ -64,47 +67,58 @@ class Strip(NamedTuple):
     group: Index
     channel: Index
 
-    def of(self, lines: Ref, like: Ref) -> Ref:
+    def into(self, memory: Ref, lines: Ref) -> tuple[Ref, Ref]:
+        """The part of `lines` that fills this shared `memory`, and the memory."""
         # The copy engine checks bounds along a line only, so a missing line becomes missing pixels.
         line = jnp.clip(self.line, 0, lines.shape[0] - 1)
-        pixels = pl.ds(jnp.where(line == self.line, self.pixel, lines.shape[1]), like.shape[0])
-        return lines.at[line, pixels, self.phase, self.group, :, pl.ds(self.channel, like.shape[-1])]
+        pixels = pl.ds(jnp.where(line == self.line, self.pixel, lines.shape[1]), memory.shape[0])
+        return lines.at[line, pixels, self.phase, self.group, :, pl.ds(self.channel, memory.shape[-1])], memory
 
-    def inside(self, lines: Ref, shape: tuple[int, int], axis: int = 0) -> Array:
-        """1 where a matrix, with its pixels along `axis`, lies in the map, and 0 elsewhere."""
+    def inside(self, lines: tuple[int, ...], shape: tuple[int, ...], axis: int = 0) -> Array:
+        """1 where a matrix, with its pixels along `axis`, lies in a map of shape `lines`, and 0 elsewhere."""
         pixel = self.pixel * GROUP + plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
-        length = jnp.where((self.line >= 0) & (self.line < lines.shape[0]), lines.shape[1] * GROUP, 0)
+        length = jnp.where((self.line >= 0) & (self.line < lines[0]), lines[1] * GROUP, 0)
         return jnp.where(pixel.astype(jnp.uint32) < length.astype(jnp.uint32), 1.0, 0.0)
 
 
-def per_channel(vectors: Ref, first: Index, shape: tuple[int, int], axis: int = 1) -> list[Array]:
+def split_offset(offset: Index, stride: int) -> tuple[Index, Index]:
+    """An offset of -1 or more rows, as pixels and a phase."""
+    pixels, phase = unravel(offset + stride, stride)
+    return pixels - 1, phase
+
+
+def read(matrix: Ref, layout: Any = plgpu.Layout.WGMMA, optimized: bool = True) -> Array:
+    """Into registers, in the arrangement that tensor cores read."""
+    load: Any = plgpu.load  # its signature differs between releases, and the type checker may see an older one
+    return load(matrix, layout=layout, optimized=optimized)
+
+
+def per_channel(vectors: Ref, first: Index, shape: tuple[int, ...], axis: int = 1) -> list[Array]:
     """Each row of `vectors`, from channel `first`, spread over a matrix with its channels along `axis`."""
     layout = plgpu.Layout.WGMMA.reduce(1 - axis)
     rows = (vectors.at[row, pl.ds(first, shape[axis])] for row in range(vectors.shape[0]))
-    return [jax.lax.broadcast_in_dim(plgpu.load(row, layout=layout, optimized=False), shape, [axis]) for row in rows]
+    return [jax.lax.broadcast_in_dim(read(row, layout, optimized=False), shape, [axis]) for row in rows]
 
 
-def rectified(x: Array, scale: Array, shift: Array, inside: Array | None, half: bool = False) -> Array:
-    x = (
-        x * scale.astype(x.dtype) + shift.astype(x.dtype)
-        if half
-        else (x.astype(jnp.float32) * scale + shift).astype(x.dtype)
-    )
-    return jnp.maximum(x, 0) if inside is None else jnp.maximum(x, 0) * inside.astype(x.dtype)
+def rectified(x: Array, affine: list[Array], inside: Array | None) -> Array:
+    """In bfloat16, where it is one instruction for two values. `inside` puts the padding back to zero."""
+    scale, shift = (term.astype(x.dtype) for term in affine)
+    x = jnp.maximum(x * scale + shift, 0)
+    return x if inside is None else x * inside.astype(x.dtype)
 
 
-def load(copies: list[tuple[Ref, Ref]], barrier: Ref, warps: bool = True) -> None:
-    """Starts copies into shared memory. The four warps share the work of addressing them."""
+def start_copies(copies: list[tuple[Ref, Ref]], barrier: Ref) -> None:
+    """From each source into shared memory. The four warps share the work of addressing them."""
 
-    def start(some: list[tuple[Ref, Ref]]) -> None:
-        for source, target in some:
+    def start(first: int) -> None:
+        for source, target in copies[first::_WARPS]:
             plgpu.copy_gmem_to_smem(source, target, barrier)
 
     def share(warp: Array) -> None:
-        for number in range(min(len(copies), 4)):
-            pl.when(warp == number)(lambda: start(copies[number::4]))
+        for first in range(min(len(copies), _WARPS)):
+            pl.when(warp == first)(functools.partial(start, first))
 
-    plgpu.warp_map(share) if warps else start(copies)
+    plgpu.warp_map(share)
 
 
 def ring(fetch: Callable[[Index, Index], None], turns: Index, slots: int) -> Callable[[Index], None]:
