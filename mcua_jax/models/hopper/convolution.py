@@ -98,7 +98,9 @@ def _multiply(plan: _Plan, given: Operands, scratch: _Scratch, sources: list[Str
     for n, strip in enumerate(sources):
         x = strips.read(as_matrix(scratch.xs.at[slot, n]))
         if affine:
-            x = strips.rectified(x, affine, strip.inside(given.x.shape, size) if plan.side > 2 else None)
+            inside = strip.inside(given.x.shape, size) if plan.side > 2 else None
+            # Rounding the scales and shifts of a dense block's input more than doubles a trained DenseNet's error.
+            x = strips.rectified(x, affine, inside, exact=given.chunks is not None)
         for line, total in enumerate(totals):
             if 0 <= (tap := n - line * plan.stride) < plan.side:
                 plgpu.wgmma(total, x, scratch.kernels.at[slot, tap])

@@ -100,10 +100,10 @@ def per_channel(vectors: Ref, first: Index, shape: tuple[int, ...], axis: int = 
     return [jax.lax.broadcast_in_dim(read(row, layout, optimized=False), shape, [axis]) for row in rows]
 
 
-def rectified(x: Array, affine: list[Array], inside: Array | None) -> Array:
-    """In bfloat16, where it is one instruction for two values. `inside` puts the padding back to zero."""
-    scale, shift = (term.astype(x.dtype) for term in affine)
-    x = jnp.maximum(x * scale + shift, 0)
+def rectified(x: Array, affine: list[Array], inside: Array | None, exact: bool = False) -> Array:
+    """Bfloat16 takes one instruction for two values, and `exact` takes float32. `inside` zeroes the padding again."""
+    wide, scale, shift = (term.astype(jnp.float32 if exact else x.dtype) for term in (x, *affine))
+    x = jnp.maximum((wide * scale + shift).astype(x.dtype), 0)
     return x if inside is None else x * inside.astype(x.dtype)
 
 
