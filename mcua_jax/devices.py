@@ -35,10 +35,14 @@ def describe() -> str:
 
 
 @functools.cache
+def _cpu_has_bfloat16() -> bool:
+    features = Path("/proc/cpuinfo")
+    return features.exists() and "avx512_bf16" in features.read_text()
+
+
 def has_fast_bfloat16() -> bool:
     if platform() == "cpu":
-        features = Path("/proc/cpuinfo")
-        return features.exists() and "avx512_bf16" in features.read_text()
+        return _cpu_has_bfloat16()
     # NVIDIA cards before compute capability 8 only emulate it.
     return not str(getattr(jax.local_devices()[0], "compute_capability", "")).startswith(("5.", "6.", "7."))
 
