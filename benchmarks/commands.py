@@ -29,14 +29,15 @@ def measure(name: str, cache: Path, *arguments: object) -> dict:
     # Linux counts kilobytes, and macOS bytes.
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     row = {"command": name, "seconds": round(time.perf_counter() - start, 1), "peak_gb": round(peak / 1e9, 2)}
+    row["cpu_seconds"] = round(usage.ru_utime + usage.ru_stime, 1)
     print(json.dumps(row), flush=True)
     return row
 
 
-def write_training_images(folder: Path, count: int = TRAINING_IMAGES) -> Path:
+def write_training_images(folder: Path, count: int = TRAINING_IMAGES, size: tuple[int, int] = (448, 336)) -> Path:
     for seed in range(count):
         (file := folder / synthetic.CLASSES[seed % 3] / f"{seed}.png").parent.mkdir(parents=True, exist_ok=True)
-        synthetic.draw(seed % 3, seed, (448, 336)).save(file)
+        synthetic.draw(seed % 3, seed, size).save(file)
     return folder
 
 

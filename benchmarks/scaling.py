@@ -1,17 +1,20 @@
-"""Wall time and peak memory of `mcua train` on 400 and on 4,000 generated images.
+"""Time and peak memory of `mcua train` on 400 and on 4,000 generated images.
 
-python benchmarks/scaling.py [FLAG OF mcua train ...]
+    python benchmarks/scaling.py
+
+It runs `laptop` on an eighth of the patch size. The features are as many and as large, but take minutes and not hours.
 """
 
-import sys
 import tempfile
 from pathlib import Path
 
 from commands import measure, write_training_images
 
+SMALL = {"short_side": 42, "patch": 28, "context_stride": 14, "vote_stride": 14}
+
 if __name__ == "__main__":
+    flags = ["--config=laptop", *(f"--config.branches.{name}={value}" for name, value in SMALL.items())]
     for count in (400, 4000):
         with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch)
-            flags = f"--data={write_training_images(folder / 'images', count)}", f"--workdir={folder}/run"
-            measure(f"train {count}", folder / "cache", "train", *flags, *sys.argv[1:])
+            images = write_training_images(Path(scratch, "images"), count, (128, 96))
+            measure(f"train {count}", Path(scratch), "train", f"--data={images}", f"--workdir={scratch}/run", *flags)

@@ -199,6 +199,7 @@ def test_another_seed_gives_another_result(trained, manifest, tmp_path):
     assert np.abs(held_out_logits(tmp_path) - held_out_logits(trained)).max() > 0.01
 
 
+@pytest.mark.slow
 def test_every_sampler_trains_with_the_planes_network(manifest, tmp_path):
     samplers = ["mc_dropout", "deterministic", "deep_ensemble", "laplace", "swag"]
     config = tiny(
