@@ -2,7 +2,7 @@
 
     python benchmarks/scaling.py
 
-It runs `laptop` on an eighth of the patch size. The features are as many and as large, but take minutes and not hours.
+It runs `laptop` on an eighth of the patch size. The features are as many and as large, but far quicker to make.
 """
 
 import tempfile
