@@ -1,1 +1,1 @@
-"""Fused convolutions for NVIDIA Hopper GPUs, in Pallas. `kernels.py` chooses when to use them."""
+"""Fused convolutions for NVIDIA Hopper GPUs, in Pallas. `fused.py` chooses when to use them."""
