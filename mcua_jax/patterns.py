@@ -31,26 +31,39 @@ def placements(grid: Grid, shapes: Sequence[str]) -> Tuples:
         for move in shape:
             if move not in _MOVES:
                 raise ValueError(f"shape {shape!r} has a move other than U, D, L or R")
-            cells.append((cells[-1][0] + _MOVES[move][0], cells[-1][1] + _MOVES[move][1]))
+            row, column = cells[-1]
+            down, right = _MOVES[move]
+            cells.append((row + down, column + right))
         if len(set(cells)) < len(cells):
             raise ValueError(f"shape {shape!r} visits a patch twice")
         for start in range(rows * columns):
-            placed = [(start // columns + down, start % columns + right) for down, right in cells]
+            start_row, start_column = divmod(start, columns)
+            placed = [(start_row + down, start_column + right) for down, right in cells]
             if all(0 <= row < rows and 0 <= column < columns for row, column in placed):
                 found.append(tuple(row * columns + column for row, column in placed))
     return tuple(found)
 
 
 def of_shapes(*shapes: str) -> Pattern:
-    """The pattern made of all placements of these shapes."""
+    """The pattern made of all placements of these shapes.
+
+    >>> pairs = of_shapes("R", "D")
+    >>> pairs((2, 2))
+    ((0, 1), (2, 3), (0, 2), (1, 3))
+    """
     return lambda grid: placements(grid, shapes)
 
 
 @PATTERNS.register("whole")
 def snake(grid: Grid) -> Tuples:
-    """One tuple that winds through every patch."""
+    """One tuple that winds through every patch, turning back at the end of each row.
+
+    >>> snake((2, 3))
+    ((0, 1, 2, 5, 4, 3),)
+    """
     rows, columns = grid
-    moves = "D".join("RL"[row % 2] * (columns - 1) for row in range(rows))
+    directions = ["L" if row % 2 else "R" for row in range(rows)]
+    moves = "D".join(direction * (columns - 1) for direction in directions)
     return placements(grid, [moves])
 
 

@@ -18,14 +18,19 @@ def grid_shape(size: Size, patch: int, stride: int, cover: bool = False) -> Grid
     >>> grid_shape((448, 336), 224, 112)
     (2, 3)
     """
+    width, height = size
     if min(size) < patch:
-        raise ValueError(f"a {size[0]}x{size[1]} image is smaller than a {patch}-pixel patch")
+        raise ValueError(f"a {width}x{height} image is smaller than a {patch}-pixel patch")
 
     def count(side: int) -> int:
         room = side - patch
-        return 1 + (max(round(room / stride), math.ceil(room / patch)) if cover else room // stride)
+        if not cover:
+            return 1 + room // stride
+        nearest_steps = round(room / stride)
+        fewest_steps = math.ceil(room / patch)
+        return 1 + max(nearest_steps, fewest_steps)
 
-    return count(size[1]), count(size[0])
+    return count(height), count(width)
 
 
 def patch_origins(size: Size, patch: int, stride: int, cover: bool = False) -> Int[np.ndarray, "patch 2"]:
@@ -34,16 +39,27 @@ def patch_origins(size: Size, patch: int, stride: int, cover: bool = False) -> I
     >>> patch_origins((296, 224), 224, 36).tolist()
     [[0, 0], [0, 36], [0, 72]]
     """
-    tops, lefts = (
-        np.linspace(0, side - patch, count).round() if cover else np.arange(count) * stride
-        for side, count in zip(size[::-1], grid_shape(size, patch, stride, cover), strict=True)
-    )
+
+    def offsets(side: int, count: int) -> np.ndarray:
+        if cover:
+            return np.linspace(0, side - patch, count).round()
+        return np.arange(count) * stride
+
+    width, height = size
+    rows, columns = grid_shape(size, patch, stride, cover)
+    tops = offsets(height, rows)
+    lefts = offsets(width, columns)
     return np.array([(top, left) for top in tops for left in lefts], np.int32)
 
 
 def typical_size(sizes: Sequence[Size]) -> Size:
-    """The median size, with portrait images turned to landscape."""
-    short, long = np.median(np.sort(np.asarray(sizes), axis=1), axis=0)
+    """The median size, with portrait images turned to landscape.
+
+    >>> typical_size([(700, 460), (460, 700), (2048, 1536)])
+    (700, 460)
+    """
+    sorted_sides = np.sort(np.asarray(sizes), axis=1)
+    short, long = np.median(sorted_sides, axis=0)
     return round(long), round(short)
 
 
@@ -53,5 +69,9 @@ def scaled_size(native: Size, short_side: int, patch: int, stride: int) -> Size:
     >>> scaled_size((2048, 1536), 336, 224, 112), scaled_size((96, 96), 336, 224, 112)
     ((448, 336), (224, 224))
     """
-    height = min(patch + stride * max(round((native[1] - patch) / stride), 0), max(short_side, patch))
-    return round(height * native[0] / native[1]), height
+    native_width, native_height = native
+    strides = max(round((native_height - patch) / stride), 0)
+    max_height = max(short_side, patch)
+    height = min(patch + stride * strides, max_height)
+    width = round(height * native_width / native_height)
+    return width, height

@@ -16,48 +16,87 @@ _CURVE_POINTS = 400
 
 
 def ratio(part: float, whole: float) -> float | None:
+    """`part / whole`, or None if `whole` is 0.
+
+    >>> ratio(3, 4), ratio(0, 0)
+    (0.75, None)
+    """
     return float(part / whole) if whole else None
 
 
 def share(flags: Flags) -> float | None:
+    """The fraction of the flags that are set, or None if there are no flags.
+
+    >>> share(np.array([True, True, True, False]))
+    0.75
+    """
     return ratio(np.sum(flags), np.size(flags))
 
 
 def mean_of(values: Sequence[float | None]) -> float | None:
-    """Leaves out what is undefined."""
+    """The mean leaves out what is undefined.
+
+    >>> mean_of([1.0, None, 0.5]), mean_of([None])
+    (0.75, None)
+    """
     defined = [value for value in values if value is not None]
     return ratio(sum(defined), len(defined))
 
 
 def wa_acc(correct: Flags, answered: Flags) -> float | None:
-    """Fold accuracies weighted by answered images (MCUa's Eq. 10), which is the accuracy on all answered images."""
+    """Fold accuracies weighted by answered images (MCUa's Eq. 10), which is the accuracy on all answered images.
+
+    >>> wa_acc(correct=np.array([True, False, False]), answered=np.array([True, True, False]))
+    0.5
+    """
     return share(correct[answered])
 
 
 def abstain(answered: Flags) -> float | None:
-    """The share of images that are not answered (MCUa's Eq. 11)."""
+    """The share of images that are not answered (MCUa's Eq. 11).
+
+    >>> abstain(np.array([True, True, True, False]))
+    0.25
+    """
     return share(~answered)
 
 
 def confusion(labels: Labels, predicted: Labels, classes: int) -> Int[np.ndarray, "true predicted"]:
-    return np.bincount(labels * classes + predicted, minlength=classes**2).reshape(classes, classes)
+    """Counts the images, with a row for each true class and a column for each predicted class.
+
+    >>> confusion(labels=np.array([0, 0, 1]), predicted=np.array([0, 1, 1]), classes=2).tolist()
+    [[1, 1], [0, 1]]
+    """
+    cells = labels * classes + predicted
+    return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
 
 
 def balanced_accuracy(matrix: Int[np.ndarray, "true predicted"]) -> float | None:
-    """The mean recall of the classes that occur."""
+    """The mean recall of the classes that occur.
+
+    Always predicting the common class is 90% accurate here, and no better than chance once balanced:
+
+    >>> balanced_accuracy(np.array([[9, 0], [1, 0]]))
+    0.5
+    """
     return mean_of([measures["recall"] for measures in class_measures(matrix)])
 
 
 def class_measures(matrix: Int[np.ndarray, "true predicted"]) -> list[dict[str, float | None]]:
-    """Each class against the rest (MCUa's Eqs. 6 to 9). A class that occurs but is never predicted has precision 0."""
+    """Each class against the rest (MCUa's Eqs. 6 to 9). A class that occurs but is never predicted has precision 0.
+
+    >>> class_measures(np.array([[9, 0], [1, 0]]))[1]
+    {'precision': 0.0, 'recall': 0.0, 'f1': 0.0, 'accuracy': 0.9}
+    """
+    total = matrix.sum()
     return [
         {
             "precision": ratio(hits, predicted) if predicted or not true else 0.0,
             "recall": ratio(hits, true),
             "f1": ratio(2 * hits, true + predicted),
-            "accuracy": ratio(matrix.sum() - true - predicted + 2 * hits, matrix.sum()),
+            "accuracy": ratio(total - true - predicted + 2 * hits, total),
         }
-        for hits, true, predicted in zip(matrix.diagonal(), matrix.sum(1), matrix.sum(0), strict=True)
+        for hits, true, predicted in zip(matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0), strict=True)
     ]
 
 
@@ -68,32 +107,72 @@ class Roc(NamedTuple):
 
 
 def roc(positive: Flags, scores: Float[np.ndarray, " image"]) -> Roc | None:
+    """The ROC curve has a point for each distinct score, after (0, 0). It is None unless both kinds of image occur.
+
+    The area is the chance that a positive outscores a negative, as in three of these four pairs:
+
+    >>> roc(np.array([False, False, True, True]), np.array([0.1, 0.6, 0.4, 0.8])).auc
+    0.75
+    """
     # Not scikit-learn's, whose import alone takes a quarter of `eval`'s time. A test holds the two equal.
     if positive.all() or not positive.any():
         return None
     _, rank = np.unique(-scores, return_inverse=True)
-    false, true = (np.cumsum([0, *np.bincount(rank, flags)]) / flags.sum() for flags in (~positive, positive))
-    return Roc(false, true, float(np.trapezoid(true, false)))
+
+    def rate(flags: Flags) -> Float[np.ndarray, " point"]:
+        counts = np.bincount(rank, weights=flags)
+        return np.cumsum([0, *counts]) / flags.sum()
+
+    false_positive_rate = rate(~positive)
+    true_positive_rate = rate(positive)
+    auc = float(np.trapezoid(true_positive_rate, false_positive_rate))
+    return Roc(false_positive_rate, true_positive_rate, auc)
 
 
 def negative_log_likelihood(probabilities: Probabilities, labels: Labels) -> float:
-    return float(-np.log(np.maximum(probabilities[np.arange(len(labels)), labels], 1e-300)).mean())
+    """`-mean ln p[label]` in nats, for `[image, class]` probabilities. A floor of 1e-300 keeps it finite.
+
+    >>> round(negative_log_likelihood(np.array([[0.5, 0.5]]), np.array([0])), 3)  # ln 2
+    0.693
+    """
+    likelihood = probabilities[np.arange(len(labels)), labels]
+    log_likelihood = np.log(np.maximum(likelihood, 1e-300))
+    return float(-log_likelihood.mean())
 
 
 def brier(probabilities: Probabilities, labels: Labels) -> float:
-    """Summed over the classes, so from 0 to 2."""
-    return float(np.square(probabilities - np.eye(probabilities.shape[1])[labels]).sum(1).mean())
+    """`mean sum (p - one_hot(label))^2`. It is summed over the classes, so it runs from 0 to 2.
+
+    >>> brier(np.array([[1.0, 0.0]]), np.array([1]))  # sure and wrong
+    2.0
+    """
+    one_hot = np.eye(probabilities.shape[1])[labels]
+    squared_errors = np.square(probabilities - one_hot)
+    return float(squared_errors.sum(axis=1).mean())
 
 
 def reliability(probabilities: Probabilities, labels: Labels, bins: int = 10) -> Float[np.ndarray, "bin 3"]:
-    """Images, mean confidence and accuracy in each occupied bin, of equal width, of the top probability."""
-    confidence = probabilities.max(1)
-    index = np.minimum((confidence * bins).astype(int), bins - 1)
-    count, *sums = (np.bincount(index, x) for x in (None, confidence, probabilities.argmax(1) == labels))
-    return np.stack([count, *(total / np.maximum(count, 1) for total in sums)], 1)[count > 0]
+    """Images, mean confidence and accuracy in each occupied bin, of equal width, of the top probability.
+
+    >>> reliability(np.array([[0.75, 0.25], [0.75, 0.25], [0.0, 1.0]]), np.array([0, 1, 1])).tolist()
+    [[2.0, 0.75, 0.5], [1.0, 1.0, 1.0]]
+    """
+    confidence = probabilities.max(axis=1)
+    correct = probabilities.argmax(axis=1) == labels
+    bin_index = np.minimum((confidence * bins).astype(int), bins - 1)
+    count = np.bincount(bin_index)
+    mean_confidence = np.bincount(bin_index, weights=confidence) / np.maximum(count, 1)
+    accuracy = np.bincount(bin_index, weights=correct) / np.maximum(count, 1)
+    table = np.stack([count, mean_confidence, accuracy], axis=1)
+    return table[count > 0]
 
 
 def expected_calibration_error(probabilities: Probabilities, labels: Labels, bins: int = 10) -> float:
+    """The mean of `|confidence - accuracy|` over the bins of `reliability`, weighted by their images.
+
+    >>> expected_calibration_error(np.array([[0.75, 0.25], [0.75, 0.25]]), np.array([0, 1]))  # 75% sure, 50% right
+    0.25
+    """
     count, confidence, accuracy = reliability(probabilities, labels, bins).T
     return float(count @ np.abs(confidence - accuracy) / len(labels))
 
@@ -112,31 +191,68 @@ class RiskCoverage(NamedTuple):
     @property
     def augrc(self) -> float:
         """The area under the share of all images that are answered wrongly."""
-        return float(np.trapezoid([0, *(self.coverage * self.risk)], [0, *self.coverage]))
+        generalised_risk = self.coverage * self.risk
+        return float(np.trapezoid([0, *generalised_risk], [0, *self.coverage]))
 
 
 def risk_coverage(votes: Votes, labels: Labels) -> RiskCoverage:
-    """The voters are chosen anew at each threshold. Exact up to 400 images, and on 400 even steps beyond."""
-    ranks = np.linspace(0, len(labels), _CURVE_POINTS + 1)[1:]
-    thresholds = np.unique(np.sort(votes.uncertainty)[np.ceil(ranks - 1e-9).astype(int) - 1])
+    """The voters are chosen anew at each threshold. Exact up to 400 images, and on 400 even steps beyond.
+
+    The surer of these two images is right and the other is wrong:
+
+    >>> from mcua_jax.uncertainty.combiners import Ballot, Members
+    >>> members = Members(np.array([[[[0.9, 0.1]]], [[[0.6, 0.4]]]]))
+    >>> votes = Votes.of([members], [Ballot(np.ones((2, 1)), np.array([[0.1], [0.4]]))])
+    >>> [axis.tolist() for axis in risk_coverage(votes, labels=np.array([0, 1]))]
+    [[0.5, 1.0], [0.0, 0.5]]
+    """
+    steps = np.linspace(0, len(labels), _CURVE_POINTS + 1)[1:]
+    ranks = np.ceil(steps - 1e-9).astype(int) - 1
+    levels = np.unique(np.sort(votes.uncertainty)[ranks])
+    thresholds = np.nextafter(levels, np.inf)
     points = []
-    for threshold in np.nextafter(thresholds, np.inf):
+    for threshold in thresholds:
         answered, classes = votes.answers(threshold)
-        points.append((answered.mean(), np.mean(classes[answered] != labels[answered])))
-    return RiskCoverage(*np.array(points).T)
+        wrong = classes[answered] != labels[answered]
+        points.append((answered.mean(), wrong.mean()))
+    coverage, risk = np.array(points).T
+    return RiskCoverage(coverage, risk)
 
 
 def accuracy_at_coverage(votes: Votes, labels: Labels, coverage: float) -> float | None:
-    """With the threshold set on these very images, so it compares gates and promises nothing."""
-    answered, classes = votes.answers(referral_threshold(votes.uncertainty, 1 - coverage))
+    """The accuracy when the surest `coverage` of the images are answered.
+
+    The threshold is set on these very images, so it compares gates and promises nothing.
+
+    >>> from mcua_jax.uncertainty.combiners import Ballot, Members
+    >>> members = Members(np.array([[[[0.9, 0.1]]], [[[0.6, 0.4]]]]))
+    >>> votes = Votes.of([members], [Ballot(np.ones((2, 1)), np.array([[0.1], [0.4]]))])
+    >>> [accuracy_at_coverage(votes, np.array([0, 1]), coverage) for coverage in (0.5, 1.0)]
+    [1.0, 0.5]
+    """
+    threshold = referral_threshold(votes.uncertainty, 1 - coverage)
+    answered, classes = votes.answers(threshold)
     return wa_acc(classes == labels, answered) if coverage else None
 
 
 def hard_vote(patch_logits: Sequence[Float[np.ndarray, "image *vote class"]]) -> Labels:
-    """EMS-Net's rule: each patch votes, the backbones' vote shares are averaged, and ties go to the highest class."""
+    """EMS-Net's rule: each patch votes, the backbones' vote shares are averaged, and ties go to the highest class.
+
+    There is one array of logits for each backbone. Two hesitant patches outvote a sure one:
+
+    >>> hard_vote([np.array([[[0.1, 0.0], [0.1, 0.0], [0.0, 9.0]]])]).tolist()
+    [0]
+    """
     classes = patch_logits[0].shape[-1]
-    shares = np.stack([np.eye(classes)[x.argmax(-1).reshape(len(x), -1)].mean(1) for x in patch_logits]).mean(0)
-    return classes - 1 - np.round(shares, 9)[:, ::-1].argmax(1)
+    backbone_shares = []
+    for logits in patch_logits:
+        patch_votes = logits.argmax(axis=-1).reshape(len(logits), -1)
+        one_hot = np.eye(classes)[patch_votes]
+        backbone_shares.append(one_hot.mean(axis=1))
+    shares = np.stack(backbone_shares).mean(axis=0)
+    # Rounding keeps floating-point error from breaking a tie, and `argmax` gives a tie to the first it meets.
+    highest_first = np.round(shares, 9)[:, ::-1]
+    return classes - 1 - highest_first.argmax(axis=1)
 
 
 def resampled_interval(
@@ -144,17 +260,27 @@ def resampled_interval(
 ) -> list[float] | None:
     """The 95% percentile interval when patients, numbered from 0, are drawn with replacement.
 
-    `statistic` takes the number of times that each image was drawn.
+    `statistic` takes the number of times that each image was drawn. Ten patients who are all classified
+    correctly still leave room for an accuracy of 69%:
+
+    >>> correct = np.ones(10, bool)
+    >>> interval = resampled_interval(lambda times: ratio(times @ correct, times.sum()), patients=np.arange(10))
+    >>> [round(bound, 2) for bound in interval]
+    [0.69, 1.0]
     """
-    rng, count = np.random.default_rng(0), patients.max() + 1
-    values = (
-        statistic(np.bincount(rng.integers(count, size=count), minlength=count)[patients]) for _ in range(repeats)
-    )
-    defined = [value for value in values if value is not None]
-    if not defined or count < 2:
+    rng = np.random.default_rng(0)
+    num_patients = patients.max() + 1
+    estimates = []
+    for _ in range(repeats):
+        drawn = rng.integers(num_patients, size=num_patients)
+        times_drawn = np.bincount(drawn, minlength=num_patients)
+        estimate = statistic(times_drawn[patients])
+        if estimate is not None:
+            estimates.append(estimate)
+    if not estimates or num_patients < 2:
         return None
     # With no exception to resample, the interval would be a point. These are the exact binomial bounds.
-    edge = float(0.025 ** (1 / count))
-    if min(defined) == 1 or max(defined) == 0:
-        return [edge, 1.0] if defined[0] else [0.0, 1 - edge]
-    return np.quantile(defined, [0.025, 0.975]).tolist()
+    edge = float(0.025 ** (1 / num_patients))
+    if min(estimates) == 1 or max(estimates) == 0:
+        return [edge, 1.0] if estimates[0] else [0.0, 1 - edge]
+    return np.quantile(estimates, [0.025, 0.975]).tolist()

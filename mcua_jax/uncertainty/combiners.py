@@ -28,7 +28,7 @@ class Members:
 
     @cached_property
     def means(self) -> Float[np.ndarray, "image member class"]:
-        return self.samples.mean(2)
+        return self.samples.mean(axis=2)
 
     def uncertainty(self, score: Score) -> Float[np.ndarray, "image member"]:
         if score not in self._scored:
@@ -59,40 +59,91 @@ COMBINERS: Registry[Combiner] = Registry("combiner")
 
 
 def as_one(members: Members, score: Score, weights: Float[np.ndarray, "#image member"] | float) -> Ballot:
-    """All members vote or none do, by the score of their weighted mean, taken sample by sample."""
-    weights = np.broadcast_to(weights, members.samples.shape[:2])
-    weights = weights / weights.sum(1, keepdims=True)
-    mixed = np.einsum("im,imsc->isc", weights, members.samples)
-    return Ballot(weights, np.broadcast_to(score(mixed)[:, None], weights.shape))
+    """All members vote or none do, by the score of their weighted mean, taken sample by sample.
+
+    The weights are normalised to sum to 1 for each image. Here the mean is `[0.75, 0.25]`:
+
+    >>> from mcua_jax.uncertainty.scores import top_probability
+    >>> members = Members(np.array([[[[1.0, 0.0]], [[0.0, 1.0]]]]))
+    >>> as_one(members, top_probability, np.array([[3.0, 1.0]])).uncertainty.tolist()
+    [[0.25, 0.25]]
+    """
+    member_weights = np.broadcast_to(weights, members.samples.shape[:2])
+    member_weights = member_weights / member_weights.sum(axis=1, keepdims=True)
+    mixture = np.einsum("im,imsc->isc", member_weights, members.samples)
+    uncertainty = np.broadcast_to(score(mixture)[:, None], member_weights.shape)
+    return Ballot(member_weights, uncertainty)
 
 
 @COMBINERS.register("hard_gate")
 def hard_gate(members: Members, score: Score, record: Record) -> Ballot:
-    """The papers' dynamic ensemble: the plain mean of the members that are each sure enough."""
-    return Ballot(np.ones(members.samples.shape[:2]), members.uncertainty(score))
+    """The papers' dynamic ensemble is the plain mean of the members that are each sure enough.
+
+    Each member keeps its own uncertainty, so a threshold of 0.2 would leave out the second one here:
+
+    >>> from mcua_jax.uncertainty.scores import top_probability
+    >>> members = Members(np.array([[[[0.9, 0.1]], [[0.7, 0.3]]]]))
+    >>> hard_gate(members, top_probability, Record(members.means, np.array([0]))).uncertainty.tolist()
+    [[0.1, 0.3]]
+    """
+    member_weights = np.ones(members.samples.shape[:2])
+    return Ballot(member_weights, members.uncertainty(score))
 
 
 @COMBINERS.register("static_mean")
 def static_mean(members: Members, score: Score, record: Record) -> Ballot:
+    """Every member has the same weight, and all share the uncertainty of their mean.
+
+    >>> from mcua_jax.uncertainty.scores import top_probability
+    >>> members = Members(np.array([[[[0.9, 0.1]], [[0.7, 0.3]]]]))
+    >>> static_mean(members, top_probability, Record(members.means, np.array([0]))).uncertainty.round(3).tolist()
+    [[0.2, 0.2]]
+    """
     return as_one(members, score, 1.0)
 
 
 @COMBINERS.register("weighted_mean")
 def weighted_mean(members: Members, score: Score, record: Record) -> Ballot:
-    """Weights inversely proportional to each member's uncertainty."""
-    return as_one(members, score, 1 / (members.uncertainty(score) + 1e-12))
+    """The members vote as one, with weights inversely proportional to each member's uncertainty.
+
+    >>> from mcua_jax.uncertainty.scores import top_probability
+    >>> members = Members(np.array([[[[0.9, 0.1]], [[0.7, 0.3]]]]))
+    >>> weighted_mean(members, top_probability, Record(members.means, np.array([0]))).weights.round(3).tolist()
+    [[0.75, 0.25]]
+    """
+    member_weights = 1 / (members.uncertainty(score) + 1e-12)
+    return as_one(members, score, member_weights)
 
 
 @COMBINERS.register("stacking")
 def stacking(members: Members, score: Score, record: Record) -> Ballot:
+    """The members vote as one, with the `stacking_weights` that their held-out record earns them.
+
+    >>> from mcua_jax.uncertainty.scores import entropy
+    >>> members = Members(np.array([[[[1.0, 0.0]], [[0.0, 1.0]]]]))
+    >>> record = Record(members.means, labels=np.array([1]))  # the second member was right
+    >>> stacking(members, entropy, record).weights.round(2).tolist()
+    [[0.33, 0.67]]
+    """
     return as_one(members, score, stacking_weights(record))
 
 
 def stacking_weights(record: Record) -> Float[np.ndarray, " member"]:
-    """The mixture with the best held-out log score, under a Dirichlet(2) prior, found by expectation-maximisation."""
-    likelihood = record.means[np.arange(len(record.labels)), :, record.labels] + 1e-300
-    weights = np.full(likelihood.shape[1], 1 / likelihood.shape[1])
+    """The mixture with the best held-out log score, under a Dirichlet(2) prior, found by expectation-maximisation.
+
+    The prior keeps some weight even on a member that was wrong about all eight images:
+
+    >>> means = np.tile([[1.0, 0.0], [0.0, 1.0]], (8, 1, 1))
+    >>> stacking_weights(Record(means, labels=np.zeros(8, int))).round(3).tolist()
+    [0.9, 0.1]
+    """
+    rows = np.arange(len(record.labels))
+    likelihood = record.means[rows, :, record.labels] + 1e-300
+    num_members = likelihood.shape[1]
+    member_weights = np.full(num_members, 1 / num_members)
     for _ in range(_STACKING_ITERATIONS):
-        weights = weights * (likelihood.T @ (1 / (likelihood @ weights))) + 1
-        weights /= weights.sum()
-    return weights
+        mixture_likelihood = likelihood @ member_weights
+        expected_counts = member_weights * (likelihood.T @ (1 / mixture_likelihood))
+        member_weights = expected_counts + 1
+        member_weights /= member_weights.sum()
+    return member_weights

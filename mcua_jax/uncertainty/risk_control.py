@@ -32,26 +32,41 @@ def certify(
     max_error: float,
     confidence: float,
 ) -> Certificate:
-    """The loosest threshold whose error is certified. They must run from strict to loose, fixed before the data."""
-    _, numbers, sizes = np.unique(patients, return_inverse=True, return_counts=True)
-    gains = np.stack([np.bincount(numbers, row) for row in answered * (max_error - wrong)]) / sizes
-    log_wealth = np.log1p(gains[:, None] * _BETS[:, None] / (1 - max_error)).sum(-1)
-    if (index := _loosest_certified(log_wealth, confidence)) is not None:
+    """The loosest threshold whose error is certified. They must run from strict to loose, fixed before the data.
+
+    Twenty patients without one error are too few to certify an error of 10%. It would take twenty more:
+
+    >>> answered, wrong = np.ones((1, 20), bool), np.zeros((1, 20), bool)
+    >>> certify(answered, wrong, np.arange(20), max_error=0.1, confidence=0.95)
+    Certificate(chosen=None, more_patients=20)
+    """
+    _, patient_index, images_per_patient = np.unique(patients, return_inverse=True, return_counts=True)
+    image_gains = answered * (max_error - wrong)
+    total_gains = np.stack([np.bincount(patient_index, weights=row) for row in image_gains])
+    patient_gains = total_gains / images_per_patient
+    returns = patient_gains[:, None] * _BETS[:, None] / (1 - max_error)
+    log_wealth = np.log1p(returns).sum(axis=-1)
+    index = _loosest_certified(log_wealth, confidence)
+    if index is not None:
         return Certificate(index)
     # More patients like these would multiply every log wealth by the same factor.
     for copies in np.geomspace(1, _MOST_COPIES, 300)[1:]:
         if _loosest_certified(copies * log_wealth, confidence) is not None:
-            return Certificate(None, math.ceil((copies - 1) * len(sizes)))
+            more_patients = math.ceil((copies - 1) * len(images_per_patient))
+            return Certificate(None, more_patients)
     return Certificate(None, None)
 
 
 def _loosest_certified(log_wealth: Float[np.ndarray, "threshold bet"], confidence: float) -> int | None:
     """The fallback procedure: a few thresholds start with a share of the risk, and each success hands its own on."""
-    p_values = np.exp(np.minimum(np.log(len(_BETS)) - special.logsumexp(log_wealth, 1), 0))
-    starts = np.bincount(np.linspace(0, len(p_values), _STARTS, endpoint=False).astype(int), minlength=len(p_values))
-    chosen, budget = None, 0.0
+    log_e_values = special.logsumexp(log_wealth, axis=1) - np.log(len(_BETS))
+    p_values = np.exp(np.minimum(-log_e_values, 0))
+    starts = np.linspace(0, len(p_values), _STARTS, endpoint=False).astype(int)
+    shares = np.bincount(starts, minlength=len(p_values))
+    chosen = None
+    budget = 0.0
     for index, p_value in enumerate(p_values):
-        budget += starts[index] * (1 - confidence) / _STARTS
+        budget += shares[index] * (1 - confidence) / _STARTS
         if budget and p_value <= budget:
             chosen = index
         else:

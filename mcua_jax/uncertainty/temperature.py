@@ -8,28 +8,51 @@ Probabilities = Float[np.ndarray, "image class"]
 
 
 def _scaled_logs(probabilities: Probabilities, temperature: Float[np.ndarray, " image"] | float) -> Probabilities:
-    return special.log_softmax(np.log(np.maximum(probabilities, 1e-300)) / np.reshape(temperature, (-1, 1)), -1)
+    logits = np.log(np.maximum(probabilities, 1e-300))
+    scaled_logits = logits / np.reshape(temperature, (-1, 1))
+    return special.log_softmax(scaled_logits, axis=-1)
 
 
 def apply_temperature(probabilities: Probabilities, temperature: Float[np.ndarray, " image"] | float) -> Probabilities:
-    """`softmax(ln p / T)`."""
+    """`softmax(ln p / T)` for each row of `[image, class]`. A temperature above 1 softens the prediction.
+
+    >>> apply_temperature(np.array([[0.9, 0.1]]), 2.0).round(3).tolist()
+    [[0.75, 0.25]]
+    """
     return np.exp(_scaled_logs(probabilities, temperature))
 
 
 def fit_temperature(probabilities: Probabilities, labels: Int[np.ndarray, " image"]) -> float:
-    """The temperature between 1/20 and 20 with the least negative log-likelihood."""
+    """The temperature between 1/20 and 20 with the least negative log-likelihood on `[image, class]` probabilities.
+
+    A model that says 90% and is right three times in four needs softening:
+
+    >>> round(fit_temperature(np.tile([0.9, 0.1], (4, 1)), np.array([0, 0, 0, 1])), 2)
+    2.0
+    """
+    rows = np.arange(len(labels))
 
     def loss(log_temperature: float) -> float:
-        return -_scaled_logs(probabilities, np.exp(log_temperature))[np.arange(len(labels)), labels].mean()
+        log_probabilities = _scaled_logs(probabilities, np.exp(log_temperature))
+        return -log_probabilities[rows, labels].mean()
 
-    return float(np.exp(optimize.minimize_scalar(loss, bounds=(-np.log(20), np.log(20))).x))
+    best = optimize.minimize_scalar(loss, bounds=(-np.log(20), np.log(20)))
+    return float(np.exp(best.x))
 
 
 def cross_fit_temperature(
     probabilities: Probabilities, labels: Int[np.ndarray, " image"], folds: Int[np.ndarray, " image"]
 ) -> Float[np.ndarray, " image"]:
-    """Each image's temperature, fitted on the other folds."""
+    """Each image's temperature is fitted on the other folds.
+
+    Fold 0 is always right, yet it is softened, because fold 1 is right only three times in four:
+
+    >>> labels, folds = np.array([0, 0, 0, 0, 0, 1]), np.array([0, 0, 1, 1, 1, 1])
+    >>> cross_fit_temperature(np.tile([0.9, 0.1], (6, 1)), labels, folds)[folds == 0].round(2).tolist()
+    [2.0, 2.0]
+    """
     temperatures = np.empty(len(labels))
     for fold in np.unique(folds):
-        temperatures[folds == fold] = fit_temperature(probabilities[folds != fold], labels[folds != fold])
+        held_out = folds == fold
+        temperatures[held_out] = fit_temperature(probabilities[~held_out], labels[~held_out])
     return temperatures
