@@ -42,22 +42,28 @@ class Audit:
 def audit_dataset(dataset: Dataset, sizes: Sequence[Size], scan: Scan) -> Audit:
     classes = dataset.classes
     labels = dataset.labels(classes)
-    paths, patients = [e.path for e in dataset.examples], [e.patient for e in dataset.examples]
+    paths = [example.path for example in dataset.examples]
+    patients = [example.patient for example in dataset.examples]
+
     copies = duplicate_pairs(scan.sketches, scan.digests)
-    pictures, sets = connected(len(paths), copies), defaultdict(list)
+    pictures = connected(len(paths), copies)
+    rows_by_picture = defaultdict(list)
     for row in np.unique(copies):
-        sets[pictures[row]].append(row)
-    known = Counter(
-        label for label, _ in {(label, name_key(p)) for label, p in zip(labels, patients, strict=True) if p}
-    )
+        rows_by_picture[pictures[row]].append(row)
+    duplicate_rows = list(rows_by_picture.values())
+    conflict_rows = [rows for rows in duplicate_rows if len(set(labels[rows])) > 1]
+
+    class_patients = {(label, name_key(patient)) for label, patient in zip(labels, patients, strict=True) if patient}
+    patient_counts = Counter(label for label, _ in class_patients)
+    blank_rows = np.flatnonzero(is_blank(scan.measures))
     return Audit(
         images=dict(zip(classes, np.bincount(labels).tolist(), strict=True)),
-        patients={name: known[label] for label, name in enumerate(classes)},
+        patients={name: patient_counts[label] for label, name in enumerate(classes)},
         without_patient=patients.count(""),
         sizes=dict(Counter(sizes).most_common()),
-        blank=[paths[row] for row in np.flatnonzero(is_blank(scan.measures))],
-        duplicates=[[paths[row] for row in rows] for rows in sets.values()],
-        conflicts=[[paths[row] for row in rows] for rows in sets.values() if len(set(labels[rows])) > 1],
+        blank=[paths[row] for row in blank_rows],
+        duplicates=[[paths[row] for row in rows] for rows in duplicate_rows],
+        conflicts=[[paths[row] for row in rows] for rows in conflict_rows],
         leaks=find_leaks(paths, patients, copies, dataset.test_side),
         copies=copies,
     )

@@ -18,7 +18,7 @@ _GREY_SHARE = 0.2
 
 
 def grey(picture: Picture) -> Float[Array, "height width 1"]:
-    return (picture * _LUMA).sum(-1, keepdims=True)
+    return (picture * _LUMA).sum(axis=-1, keepdims=True)
 
 
 def orient(picture: Picture, orientation: Int[Array, ""] | int) -> Picture:
@@ -31,14 +31,17 @@ def orient(picture: Picture, orientation: Int[Array, ""] | int) -> Picture:
 
 def change_colour(picture: Picture, factors: Float[Array, " 3"]) -> Picture:
     """Scales saturation, contrast and brightness in that order, clipping after each."""
-    picture = jnp.clip(grey(picture) + factors[0] * (picture - grey(picture)), 0, 1)
-    level = grey(picture).mean()
-    picture = jnp.clip(level + factors[1] * (picture - level), 0, 1)
-    return jnp.clip(factors[2] * picture, 0, 1)
+    saturation, contrast, brightness = factors
+    luma = grey(picture)
+    picture = jnp.clip(luma + saturation * (picture - luma), 0, 1)
+    mean_luma = grey(picture).mean()
+    picture = jnp.clip(mean_luma + contrast * (picture - mean_luma), 0, 1)
+    return jnp.clip(brightness * picture, 0, 1)
 
 
 def jitter_colour(picture: Picture, key: PRNGKeyArray, strength: float = 0.5) -> Picture:
-    return change_colour(picture, jax.random.uniform(key, (3,), minval=1 - strength, maxval=1 + strength))
+    factors = jax.random.uniform(key, (3,), minval=1 - strength, maxval=1 + strength)
+    return change_colour(picture, factors)
 
 
 def jitter_stain(picture: Picture, key: PRNGKeyArray) -> Picture:
@@ -50,8 +53,9 @@ def jitter_stain(picture: Picture, key: PRNGKeyArray) -> Picture:
     density = -jnp.log((picture * 255 + 1) / 256)
     density = sum(density[..., channel, None] * mixing[channel] for channel in range(3)) + shift
     picture = jnp.clip((jnp.exp(-density) * 256 - 1) / 255, 0, 1)
-    picture = jitter_colour(picture, colour_key, 0.2)
-    return jnp.where(jax.random.bernoulli(grey_key, _GREY_SHARE), grey(picture), picture)
+    picture = jitter_colour(picture, colour_key, strength=0.2)
+    make_grey = jax.random.bernoulli(grey_key, _GREY_SHARE)
+    return jnp.where(make_grey, grey(picture), picture)
 
 
 def crop(picture: Picture, origin: Int[Array, " 2"], patch: int) -> Picture:
@@ -63,12 +67,20 @@ def rotate_and_zoom(
 ) -> Picture:
     """A patch at any angle and a nearby scale. Mirror images fill what lies outside the picture."""
     turn, zoom = jax.random.uniform(key, (2,), minval=-1, maxval=1)
-    cosine, sine = _MAX_ZOOM**zoom * jnp.cos(jnp.pi * turn), _MAX_ZOOM**zoom * jnp.sin(jnp.pi * turn)
+    scale = _MAX_ZOOM**zoom
+    angle = jnp.pi * turn
+    cosine = scale * jnp.cos(angle)
+    sine = scale * jnp.sin(angle)
     half = (patch - 1) / 2
     down, right = jnp.mgrid[:patch, :patch] - half
     right = jnp.where(mirrored, -right, right)
-    where = [origin[0] + half + cosine * down - sine * right, origin[1] + half + sine * down + cosine * right]
-    return jax.vmap(lambda plane: map_coordinates(plane, where, 1, "mirror"), -1, -1)(picture)
+    rows = origin[0] + half + cosine * down - sine * right
+    columns = origin[1] + half + sine * down + cosine * right
+
+    def resample(channel: Float[Array, "height width"]) -> Float[Array, "side side"]:
+        return map_coordinates(channel, [rows, columns], order=1, mode="mirror")
+
+    return jax.vmap(resample, in_axes=-1, out_axes=-1)(picture)
 
 
 def training_patch(
@@ -82,9 +94,11 @@ def training_patch(
     """One of a patch's `PATCH_VARIANTS`. `colour` recolours the upper eight; `stain` redraws all of them."""
     if augmentation == "stain":
         shape_key, stain_key = jax.random.split(key)
-        return jitter_stain(rotate_and_zoom(picture, origin, patch, shape_key, variant & 1), stain_key)
-    cropped = orient(crop(picture, origin, patch), variant)
-    return jnp.where(variant >= ORIENTATIONS, jitter_colour(cropped, key), cropped)
+        rotated = rotate_and_zoom(picture, origin, patch, shape_key, mirrored=variant & 1)
+        return jitter_stain(rotated, stain_key)
+    cropped = crop(picture, origin, patch)
+    oriented = orient(cropped, variant)
+    return jnp.where(variant >= ORIENTATIONS, jitter_colour(oriented, key), oriented)
 
 
 def view_patches(
@@ -100,8 +114,11 @@ def view_patches(
     recoloured = view >= ORIENTATIONS
     if key is not None and augmentation == "colour":
         picture = jnp.where(recoloured, jitter_colour(picture, key), picture)
+    crops = [picture[top : top + patch, left : left + patch] for top, left in origins]
     # Transposing each patch in place gives the quarter turns without changing the grid's shape.
-    patches = jnp.stack([orient(picture[top : top + patch, left : left + patch], view & 4) for top, left in origins])
+    patches = jnp.stack([orient(cropped, view & 4) for cropped in crops])
     if key is not None and augmentation == "stain":
-        patches = jnp.where(recoloured, jax.vmap(jitter_stain)(patches, jax.random.split(key, len(origins))), patches)
+        patch_keys = jax.random.split(key, len(origins))
+        restained = jax.vmap(jitter_stain)(patches, patch_keys)
+        patches = jnp.where(recoloured, restained, patches)
     return patches

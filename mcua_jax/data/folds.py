@@ -14,8 +14,9 @@ TEST = -1  # the fold of an image that no model trains on
 
 def group_images(patients: Sequence[str], copies: Int[np.ndarray, "pair 2"]) -> Int[np.ndarray, " image"]:
     """Images share a group if a chain of common patients and copies joins them."""
-    numbers = number_patients(patients)
-    return connected(numbers.max() + 1, numbers[copies])[numbers]
+    patient_index = number_patients(patients)
+    patient_groups = connected(patient_index.max() + 1, patient_index[copies])
+    return patient_groups[patient_index]
 
 
 def assign_folds(
@@ -25,7 +26,9 @@ def assign_folds(
     from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
     for label, name in enumerate(classes):
-        images, independent = np.sum(labels == label), len(np.unique(groups[labels == label]))
+        in_class = labels == label
+        images = np.sum(in_class)
+        independent = len(np.unique(groups[in_class]))
         if independent < count:
             fewer = f", or set --config.folds={independent}" if independent > 1 else ", or remove the class"
             raise UserError(
@@ -33,9 +36,11 @@ def assign_folds(
                 f"and {count} folds need {count}. Add more{fewer}."
             )
     grouped = len(np.unique(groups)) < len(groups)
-    splitter = (StratifiedGroupKFold if grouped else StratifiedKFold)(count, shuffle=True, random_state=seed)
+    splitter_class = StratifiedGroupKFold if grouped else StratifiedKFold
+    splitter = splitter_class(n_splits=count, shuffle=True, random_state=seed)
+    splits = splitter.split(labels, labels, groups=groups if grouped else None)
     folds = np.empty(len(labels), np.int32)
-    for fold, (_, held_out) in enumerate(splitter.split(labels, labels, groups if grouped else None)):
+    for fold, (_, held_out) in enumerate(splits):
         folds[held_out] = fold
     if len(np.unique(folds)) < count:
         raise UserError(f"A few patients supply too many of the images to fill {count} folds. Lower --config.folds.")
@@ -44,4 +49,6 @@ def assign_folds(
 
 def split_name(patients: Sequence[str]) -> str:
     """What grouping by these patients achieves: `patient`, `partial` or `image`."""
-    return "patient" if all(patients) else "partial" if any(patients) else "image"
+    if all(patients):
+        return "patient"
+    return "partial" if any(patients) else "image"

@@ -15,13 +15,16 @@ def find_leaks(
 ) -> list[str]:
     """One sentence for each kind of overlap between the `unseen` images and the rest."""
     leaks = []
-    trained_on = {name_key(patients[row]) for row in np.flatnonzero(~unseen).tolist()} - {""}
-    if shared := sorted(
-        {patients[row] for row in np.flatnonzero(unseen).tolist() if name_key(patients[row]) in trained_on}
-    ):
+    training_patients = {patients[row] for row in np.flatnonzero(~unseen).tolist()}
+    scored_patients = {patients[row] for row in np.flatnonzero(unseen).tolist()}
+    training_keys = {name_key(patient) for patient in training_patients} - {""}
+    shared = sorted(patient for patient in scored_patients if name_key(patient) in training_keys)
+    if shared:
         leaks.append(f"{len(shared)} patients are in both the training and the scored images: {first_few(shared)}.")
     pictures = connected(len(paths), copies)
-    if repeated := np.array(paths)[unseen & np.isin(pictures, pictures[~unseen])].tolist():
+    in_training = np.isin(pictures, pictures[~unseen])
+    repeated = np.array(paths)[unseen & in_training].tolist()
+    if repeated:
         leaks.append(f"{len(repeated)} scored images are copies of training images: {first_few(repeated)}.")
     return leaks
 

@@ -21,24 +21,32 @@ _H_AND_E = np.arange(HUE_BINS) >= 24
 def measure(picture: Image.Image) -> Float[np.ndarray, " measure"]:
     """The `MEASURES`, then the share of the picture's colour in each hue bin."""
     scale = min(_SIDE / min(picture.size), 8 * _SIDE / max(picture.size))
-    size = (max(round(picture.width * scale), 8), max(round(picture.height * scale), 8))
-    small = picture.resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
+    width = max(round(picture.width * scale), 8)
+    height = max(round(picture.height * scale), 8)
+    small = picture.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
     grey = np.asarray(small.convert("L"), np.float32)
     # Curvature and not variance, because uneven lighting gives blank glass plenty of variance.
-    contrast = _curvature(grey, 6)
+    contrast = _curvature(grey, lag=6)
     # Two pixels and not one, because sensor and JPEG noise make a blurred field look sharp at one.
-    sharpness = _curvature(grey, 2) / max(contrast, 1e-3)
+    sharpness = _curvature(grey, lag=2) / max(contrast, 1e-3)
     # Tissue keeps much of its variance when averaged over blocks, and noise loses nearly all.
-    structure = np.std(np.asarray(Image.fromarray(grey).reduce(8))) / max(grey.std(), 1e-3)
-    hue, saturation, value = np.asarray(small.convert("HSV")).reshape(-1, 3).T.astype(np.int32)
+    block_means = np.asarray(Image.fromarray(grey).reduce(8))
+    structure = block_means.std() / max(grey.std(), 1e-3)
+    hsv = np.asarray(small.convert("HSV")).reshape(-1, 3)
+    hue, saturation, value = hsv.T.astype(np.int32)
     chroma = saturation * value / 255
-    hues = np.bincount(hue * HUE_BINS // 256, chroma, HUE_BINS) / max(chroma.sum(), 1)
-    return np.array([grey.mean(), contrast, sharpness, structure, chroma.mean(), *hues], np.float32)
+    hue_bin = hue * HUE_BINS // 256
+    hue_shares = np.bincount(hue_bin, weights=chroma, minlength=HUE_BINS) / max(chroma.sum(), 1)
+    return np.array([grey.mean(), contrast, sharpness, structure, chroma.mean(), *hue_shares], np.float32)
 
 
 def _curvature(grey: Float[np.ndarray, "height width"], lag: int) -> float:
     lag = min(lag, (min(grey.shape) - 1) // 2)
-    return float(np.mean([np.std(g[2 * lag :] - 2 * g[lag:-lag] + g[: -2 * lag]) for g in (grey, grey.T)]))
+    stds = []
+    for pixels in (grey, grey.T):
+        second_difference = pixels[2 * lag :] - 2 * pixels[lag:-lag] + pixels[: -2 * lag]
+        stds.append(second_difference.std())
+    return float(np.mean(stds))
 
 
 def is_blank(measures: Float[np.ndarray, "image measure"]) -> np.ndarray:
@@ -61,27 +69,39 @@ class Limits:
             groups = [measures[rows & (labels == label)] for label in np.unique(labels[rows])]
             return np.stack([np.quantile(group, quantile, axis=0, method="nearest") for group in groups])
 
-        everything, textured = np.ones(len(labels), bool), ~is_blank(measures)
-        textured = textured if textured.any() else everything
+        everything = np.ones(len(labels), bool)
+        textured = ~is_blank(measures)
+        if not textured.any():
+            textured = everything
         # Empty fields say how dark or flat an image may be, and nothing about the texture or colour of tissue.
-        low = np.concatenate([extreme(everything, 0.1).min(0)[:2], extreme(textured, 0.1).min(0)[2 : len(MEASURES)]])
-        common = extreme(textured, 0.9).max(0)[len(MEASURES) :] > 0.03
-        known = np.any([np.roll(common, shift) for shift in range(-_HUE_SLACK, _HUE_SLACK + 1)], axis=0)
-        is_h_and_e = measures[textured, len(MEASURES) :].mean(0) @ _H_AND_E > 0.5
+        low_overall = extreme(everything, 0.1).min(axis=0)
+        low_textured = extreme(textured, 0.1).min(axis=0)
+        low = np.concatenate([low_overall[:2], low_textured[2 : len(MEASURES)]])
+
+        high_textured = extreme(textured, 0.9).max(axis=0)
+        common = high_textured[len(MEASURES) :] > 0.03
+        shifted = [np.roll(common, shift) for shift in range(-_HUE_SLACK, _HUE_SLACK + 1)]
+        known = np.any(shifted, axis=0)
+        mean_hue_shares = measures[textured, len(MEASURES) :].mean(axis=0)
+        is_h_and_e = mean_hue_shares @ _H_AND_E > 0.5
         return cls(low, known | (is_h_and_e & _H_AND_E))
 
     def reasons(self, measures: Float[np.ndarray, "image measure"]) -> np.ndarray:
         """Why each image is referred, or an empty string."""
-        values = dict(zip(MEASURES, measures.T, strict=False))
-        low = {name: values[name] < _SHARE_OF_LOW[name] * usual for name, usual in zip(MEASURES, self.low, strict=True)}
-        foreign = measures[:, len(MEASURES) :][:, ~self.known_hues].sum(1)
+        measured = dict(zip(MEASURES, measures.T, strict=False))
+        usual = dict(zip(MEASURES, self.low, strict=True))
+        too_low = {name: measured[name] < _SHARE_OF_LOW[name] * usual[name] for name in MEASURES}
+        hue_shares = measures[:, len(MEASURES) :]
+        unknown_share = hue_shares[:, ~self.known_hues].sum(axis=1)
+        unknown_hues = (measured["colour"] > 4) & (unknown_share > 0.3)
+        expects_texture = usual["contrast"] > _BLANK_CONTRAST
         # A featureless image has only sensor noise to measure, so it is judged by its contrast alone.
         textured = ~is_blank(measures)
         checks = {
-            "too dark": low["brightness"],
-            "blank": (low["contrast"] | ~textured) & (self.low[MEASURES.index("contrast")] > _BLANK_CONTRAST),
-            "noise": textured & low["structure"],
-            "blurred": textured & low["sharpness"],
-            "unfamiliar colours": textured & (low["colour"] | ((values["colour"] > 4) & (foreign > 0.3))),
+            "too dark": too_low["brightness"],
+            "blank": (too_low["contrast"] | ~textured) & expects_texture,
+            "noise": textured & too_low["structure"],
+            "blurred": textured & too_low["sharpness"],
+            "unfamiliar colours": textured & (too_low["colour"] | unknown_hues),
         }
-        return np.select(list(checks.values()), list(checks), "")
+        return np.select(list(checks.values()), list(checks), default="")

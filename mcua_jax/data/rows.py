@@ -13,7 +13,9 @@ class DiskRows:
     """Plain reads and writes, since a memory map turns a full disk into a crash without a message."""
 
     def __init__(self, file: IO[bytes], shape: tuple[int, ...], dtype: DTypeLike) -> None:
-        self.file, self.shape, self.dtype = file, shape, np.dtype(dtype)
+        self.file = file
+        self.shape = shape
+        self.dtype = np.dtype(dtype)
         self.row_bytes = math.prod(shape) * self.dtype.itemsize
 
     def __len__(self) -> int:
