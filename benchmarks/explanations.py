@@ -20,7 +20,7 @@ def probabilities(classifier: Classifier, file: Path, rng: np.random.Generator) 
     """Untouched, with the strongest evidence hidden, and with as many random cells hidden."""
     picture = decode(file)
     batch = [classifier.prepare(picture)]
-    label = classifier.verdicts(batch, classifier.logits(batch)).decisions.classes[0]
+    label = classifier.decide(batch, classifier.logits(batch)).classes[0]
     evidence = occlusion_evidence(classifier, picture, label)
     best = evidence > np.quantile(evidence, 1 - HIDDEN_SHARE)
     masks = [best & False, best, *(rng.permutation(best.ravel()).reshape(best.shape) for _ in range(RANDOM_DRAWS))]
@@ -29,7 +29,7 @@ def probabilities(classifier: Classifier, file: Path, rng: np.random.Generator) 
 
 
 if __name__ == "__main__":
-    model, generator = Classifier.load(Run.open(sys.argv[1])), np.random.default_rng(0)
+    model, generator = Classifier(Run.open(sys.argv[1])), np.random.default_rng(0)
     rows = np.array([probabilities(model, Path(file), generator) for file in sys.argv[2:]])
     print(
         "Mean probability: {:.3f} untouched, {:.3f} evidence hidden, {:.3f} random cells hidden".format(*rows.mean(0))

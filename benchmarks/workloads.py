@@ -7,6 +7,7 @@ Unlike the peer's, our steps start from whole uint8 images, so they also pay for
 
 import fcntl
 import json
+import math
 import os
 import statistics
 import sys
@@ -19,21 +20,24 @@ from functools import partial
 import jax
 import numpy as np
 
-from mcua_jax import devices, load_config
+from mcua_jax import devices, kernels, load_config
+from mcua_jax.cli.tuning import tune_process
 from mcua_jax.config import Config, resolve
 from mcua_jax.data.rows import DiskRows
+from mcua_jax.kernels import onednn
+from mcua_jax.kernels.batching import inference_batch_size
 from mcua_jax.models.backbone import load_backbone
-from mcua_jax.models.branch import BranchModel, head_of
-from mcua_jax.models.net import Weights
+from mcua_jax.models.branch import BranchModel
+from mcua_jax.models.context import Draws, Features, dropout_keys
+from mcua_jax.models.graph import Variables
 from mcua_jax.pipelines.ensemble import TrainedBranch
-from mcua_jax.training.batches import DeviceRows
+from mcua_jax.training.batches import DeviceRows, to_devices
 from mcua_jax.training.finetune import plan_finetuning
-from mcua_jax.training.members import context_step
+from mcua_jax.training.members import FeatureBatch, jitted_context_step
 from mcua_jax.training.optimiser import start_training
-from mcua_jax.training.scoring import FoldWeights
-from mcua_jax.uncertainty.samplers import Trained, mc_dropout
+from mcua_jax.training.storage import Backbones, FoldMembers
 
-devices.configure()
+tune_process()
 CLASSES, IMAGES = 4, 40
 KEY = jax.random.key(0)
 LOCK = os.open(os.environ["PEER_LOCK"], os.O_CREAT) if "PEER_LOCK" in os.environ else None
@@ -62,10 +66,12 @@ def timed(step: Callable[[], object], items: int) -> dict[str, float]:
     return {"per_second": statistics.median(rates), "first_call_s": first}
 
 
-def build(config: Config, branch: int, precision: str) -> tuple[Config, BranchModel, Weights]:
+def build(config: Config, branch: int, precision: str) -> tuple[Config, BranchModel, Variables, Variables]:
+    """Also gives the backbone's variables: those that folds share, and one fold's own."""
     config = resolve(load_config(config, {"branches.weights": "random", "precision": precision}), (448, 336))
-    backbone, weights, _ = load_backbone(config.branches[branch], CLASSES, KEY)
-    return config, BranchModel.of(config, config.branches[branch], backbone, CLASSES), weights
+    graph, variables, _ = load_backbone(config.branches[branch], CLASSES, KEY)
+    shared, per_fold = graph.split(variables, graph.module.shared_by_folds(config.finetune.frozen_norm))
+    return config, kernels.build_branch(config, config.branches[branch], graph), shared, per_fold
 
 
 def random_frames(model: BranchModel, count: int) -> np.ndarray:
@@ -74,36 +80,41 @@ def random_frames(model: BranchModel, count: int) -> np.ndarray:
 
 def finetune(config: Config, branch: int, precision: str, folds: int = 5) -> dict[str, float]:
     """Patches that give a gradient: 32 for each of the `folds` that train. Nothing is cached between steps."""
-    config, model, weights = build(config, branch, precision)
+    config, model, shared, per_fold = build(config, branch, precision)
     frames = random_frames(model, IMAGES)
+    labels = np.arange(IMAGES) % CLASSES
+    image_folds = np.arange(IMAGES) % config.folds
     with tempfile.TemporaryFile() as file:
         rows = DiskRows(file, frames.shape[1:], np.uint8)
         rows.write(0, frames)
-        labels, parts = np.arange(IMAGES) % CLASSES, np.arange(IMAGES) % config.folds
-        state, advance, _ = plan_finetuning(config, model, weights, DeviceRows(rows), labels, parts, KEY, range(folds))
-        states = [devices.replicate(state)]
+        data = DeviceRows(rows), labels, image_folds
+        plan = plan_finetuning(config, model, shared, per_fold, *data, KEY, range(folds))
+        states = [devices.replicate(plan.state)]
 
         def step() -> object:
-            states[0], loss = advance(states[0], 0)
+            states[0], loss = plan.advance(states[0], 0)
             return loss
 
         return timed(step, folds * config.finetune.batch_size)
 
 
 def context(branch: int, member: int, precision: str) -> dict[str, float]:
-    config, model, weights = build(load_config("mcua"), branch, precision)
-    net, head = model.networks[member], devices.replicate(head_of(weights))
-    shape = (
-        CONTEXT_BATCH,
-        len(model.origins(model.branch.context_stride)),
-        model.backbone.pooled_size + model.backbone.map_size,
+    config, model, _, per_fold = build(load_config("mcua"), branch, precision)
+    graph, backbone = model.networks[member], model.backbone.module
+    head = devices.replicate(per_fold.params["head"])
+    grid = CONTEXT_BATCH, len(model.origins(model.branch.context_stride))
+    rng = np.random.default_rng(0)
+    pooled, planes = (
+        rng.random((*grid, size)).astype(model.dtype) for size in (backbone.pooled_size, backbone.map_size)
     )
-    values = devices.replicate(np.random.default_rng(0).random(shape).astype(model.dtype))
-    batch = values, np.arange(CONTEXT_BATCH) % CLASSES, np.ones(CONTEXT_BATCH)
-    states = [devices.replicate(start_training(net, config.context, net.initialise(KEY)))]
+    features = devices.replicate(Features(pooled, planes))
+    batch = FeatureBatch(features, np.arange(CONTEXT_BATCH) % CLASSES, np.ones(CONTEXT_BATCH))
+    variables = jax.device_get(Variables.of(graph.init(KEY)))
+    states = [devices.replicate(start_training(config.context, variables))]
+    context_step = jitted_context_step()
 
     def step() -> object:
-        states[0], loss = devices.jit(context_step, 2, (2,))(net, config.context, states[0], head, *batch, KEY, 0)
+        states[0], loss = context_step(graph, config.context, states[0], head, batch, KEY, 0, devices.mesh())
         return loss
 
     return timed(step, CONTEXT_BATCH)
@@ -111,17 +122,15 @@ def context(branch: int, member: int, precision: str) -> dict[str, float]:
 
 def infer(branch: int, precision: str) -> dict[str, float]:
     """One fold model of one branch, from frames on the host to logits on the host."""
-    config, model, weights = build(load_config("mcua"), branch, precision)
-    shared, own = model.backbone.divide(weights, config.finetune.frozen_norm)
-    networks = []
-    for number, net in enumerate(model.networks):
-        trained = Trained(net, net.initialise(KEY), [number], None, None)
-        networks.append({"weights": trained.weights, "draws": {"mc": mc_dropout(trained, config.gate.samples, KEY)}})
-    fold = devices.replicate(FoldWeights(head_of(own), networks))
-    stacked = devices.replicate(jax.tree.map(lambda x: x[None], own))
-    restored, stride = TrainedBranch(model, model.for_device(shared), stacked, [fold]), model.branch.context_stride
-    frames = random_frames(model, model.batch_size(stride))
-    return timed(lambda: restored.score(frames, 1, ["mc"])[0].flat(), len(frames))
+    config, model, shared, per_fold = build(load_config("mcua"), branch, precision)
+    variables = [Variables.of(graph.init(KEY)) for graph in model.networks]
+    masks = [dropout_keys(KEY, members, config.gate.samples) for members in model.member_numbers]
+    members = FoldMembers(per_fold.params["head"], variables, [{"mc": Draws(dropout_keys=keys)} for keys in masks])
+    by_fold = jax.tree.map(lambda x: np.asarray(x)[None], per_fold)
+    backbones = Backbones(to_devices(shared, model.dtype), devices.replicate(by_fold))
+    trained = TrainedBranch(model, backbones, [devices.replicate(members)])
+    frames = random_frames(model, inference_batch_size(model, model.branch.context_stride))
+    return timed(lambda: trained.score(frames, views=1)[0].flat(), len(frames))
 
 
 def dinov2(architecture: str) -> Config:
@@ -157,4 +166,7 @@ WORKLOADS = {
 if __name__ == "__main__":
     take_turn(fcntl.LOCK_SH)
     precision, name, *folds = sys.argv[1:]
-    print(json.dumps({"device": devices.describe()} | WORKLOADS[name](precision, *map(int, folds))))
+    # Each workload stands for a job of hours.
+    with onednn.for_job(math.inf):
+        result = WORKLOADS[name](precision, *map(int, folds))
+    print(json.dumps({"device": devices.describe()} | result))

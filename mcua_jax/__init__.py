@@ -1,10 +1,14 @@
-"""MCUa and 3E-Net in JAX. Each command of `mcua` is one function here."""
+"""MCUa and 3E-Net in JAX. Each command of `mcua` is one function here, and `load` gives a run's model."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mcua_jax.data.memory import in_memory as in_memory
     from mcua_jax.errors import UserError as UserError
+    from mcua_jax.model import Model as Model
+    from mcua_jax.model import init as init
+    from mcua_jax.model import load as load
     from mcua_jax.pipelines.audit import audit as audit
     from mcua_jax.pipelines.calibrate import calibrate as calibrate
     from mcua_jax.pipelines.evaluate import evaluate as evaluate
@@ -17,11 +21,17 @@ if TYPE_CHECKING:
 # Imported on first use, so that `--help` and `eval` do not wait for JAX.
 _HOMES = {
     "UserError": "errors",
+    "in_memory": "data.memory",
     "load_config": "presets",
+    **dict.fromkeys(("Model", "init", "load"), "model"),
     "classify_slide": "pipelines.slide",
     **{name: f"pipelines.{name}" for name in ("audit", "calibrate", "evaluate", "explain", "predict", "train")},
 }
 __all__ = sorted(_HOMES)
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> Any:

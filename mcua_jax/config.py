@@ -68,7 +68,7 @@ class Optimisation:
 
 @dataclass(frozen=True, config=_STRICT)
 class Finetune(Optimisation):
-    """The first stage. A branch with no trained blocks fits only a `probe`; `refit_head` gives others one too."""
+    """Fine-tuning. A branch with no trained blocks fits only a `probe`; `refit_head` gives others one too."""
 
     frozen_norm: Literal["batch", "fixed"] = "fixed"
     head_rate_factor: PositiveFloat = 1
@@ -79,11 +79,11 @@ class Finetune(Optimisation):
 
 @dataclass(frozen=True, config=_STRICT)
 class Context(Optimisation):
-    """The second stage."""
+    """The members' context networks, and their training."""
 
     epochs: PositiveFloat = 10
     batch_size: PositiveInt = 8
-    network: Literal["planes", "compact"] = "compact"
+    network: str = "compact"
     width: PositiveInt = 64
     dropout: Fraction = 0.7
     clean_views: Annotated[int, Field(ge=1, le=8)] = 4
@@ -117,10 +117,15 @@ class Config:
     split: Literal["patient", "image"] = "patient"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    kernels: Literal["fast", "reference"] = "fast"
     magnification: Literal["40", "100", "200", "400", "all"] = "40"
     microns_per_pixel: PositiveFloat | None = None
     cache_gb: NonNegativeFloat = 20
     checkpoint_seconds: NonNegativeFloat = 120
+
+    @property
+    def member_names(self) -> list[str]:
+        return [f"{branch.name}/{member.name}" for branch in self.branches for member in branch.members]
 
 
 def resolve(config: Config, image_size: Size) -> Config:

@@ -25,5 +25,5 @@ class Registry(dict[str, T]):
     def __missing__(self, name: str) -> T:
         raise UserError(
             f"There is no {self.kind} named {name!r}. Choose from {', '.join(self)}, "
-            "or pass the file that registers it as --plugin."
+            "or pass the file that registers it as --plugin (in Python, import it first)."
         )

@@ -5,7 +5,7 @@ import json
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,9 @@ from mcua_jax.files import PathLike, replacing, write_csv, write_json
 from mcua_jax.presets import from_dict, to_dict
 from mcua_jax.tiling import Size
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CROSS_VALIDATION, TEST_SIDE = "cross_validation", "test"
+MODEL_AXIS, MEMBER_AXIS = 1, 2  # of `Logits`
 IDENTITY_COLUMNS = ("path", "label", "patient", "fold")
 _LOCK = ".lock"
 # These change how a run is computed and not its result, so a resumed run may set them anew.
@@ -45,7 +46,8 @@ class Images:
 
     @classmethod
     def of(cls, dataset: Dataset, classes: Sequence[str], folds: np.ndarray, scan: Scan) -> "Images":
-        paths, patients = (np.array([getattr(e, name) for e in dataset.examples]) for name in ("path", "patient"))
+        paths = np.array([example.path for example in dataset.examples])
+        patients = np.array([example.patient for example in dataset.examples])
         return cls(paths, dataset.labels(classes), patients, folds, scan.digests, scan.sketches, scan.measures)
 
     def fingerprint(self) -> str:
@@ -59,7 +61,10 @@ class Images:
             yield [path, classes[label], patient, "test" if fold == TEST else fold]
 
     def __getitem__(self, rows: np.ndarray) -> "Images":
-        return Images(*(getattr(self, column.name)[rows] for column in fields(self)))
+        return Images(**{name: column[rows] for name, column in vars(self).items()})
+
+    def __add__(self, other: "Images") -> "Images":
+        return Images(**{name: np.concatenate([column, getattr(other, name)]) for name, column in vars(self).items()})
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,10 @@ class Logits:
         """Concatenates like-named arrays. Along the member axis, each branch's patches stay apart."""
         flat = [part.flat() for part in parts]
         names = dict.fromkeys(name for arrays in flat for name in arrays)
-        return cls.unflatten({name: np.concatenate([a[name] for a in flat if name in a], axis) for name in names})
+        joined = {}
+        for name in names:
+            joined[name] = np.concatenate([arrays[name] for arrays in flat if name in arrays], axis)
+        return cls.unflatten(joined)
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Logits":
         return Logits.unflatten({name: x[rows] for name, x in self.flat().items()})
@@ -107,12 +115,15 @@ class Provenance:
 
 @dataclass(frozen=True)
 class Run:
+    """`environments` says what computed the run: one entry, and another for each resumption that changed any of it."""
+
     folder: Path
     config: Config
     classes: tuple[str, ...]
     data: Provenance
     image_size: Size
     package_version: str = field(default_factory=lambda: package_version())
+    environments: tuple[dict[str, str], ...] = ()
 
     @classmethod
     def open(cls, workdir: PathLike, finished: bool = True) -> "Run":
@@ -125,8 +136,15 @@ class Run:
             if stored["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{workdir} was written by mcua_jax {stored['package_version']}. Upgrade to open it.")
             width, height = stored["image_size"]
-            config, data = from_dict(stored["config"]), Provenance(**stored["data"])
-            run = cls(folder, config, tuple(stored["classes"]), data, (width, height), stored["package_version"])
+            run = cls(
+                folder=folder,
+                config=from_dict(stored["config"]),
+                classes=tuple(stored["classes"]),
+                data=Provenance(**stored["data"]),
+                image_size=(width, height),
+                package_version=stored["package_version"],
+                environments=tuple(stored.get("environments", ())),
+            )
         if finished and not run.is_finished:
             raise UserError(f"{workdir} has not finished training. Repeat its train command to resume it.")
         return run
@@ -136,6 +154,7 @@ class Run:
         stored = {
             "format_version": FORMAT_VERSION,
             "package_version": self.package_version,
+            "environments": self.environments,
             "classes": self.classes,
             "data": vars(self.data),
             "image_size": self.image_size,
@@ -151,10 +170,6 @@ class Run:
     @property
     def is_finished(self) -> bool:
         return self._logits_file(CROSS_VALIDATION).exists()
-
-    @property
-    def member_names(self) -> list[str]:
-        return [f"{branch.name}/{member.name}" for branch in self.config.branches for member in branch.members]
 
     def checkpoint(self, branch: str, name: str) -> Path:
         return self.folder / "checkpoints" / branch / name
@@ -218,7 +233,8 @@ def earlier_run(folder: Path, config: Config) -> Run | None:
             raise UserError(f"--workdir={folder} holds files that are not a run. Choose a new or empty folder.")
         return None
     run = Run.open(folder, finished=False)
-    if changed := [name for name in _differences(to_dict(run.config), to_dict(config)) if name not in _FREE_SETTINGS]:
+    differences = _differences(to_dict(run.config), to_dict(config))
+    if changed := [name for name in differences if name not in _FREE_SETTINGS]:
         raise UserError(f"{folder} holds a run with another config ({changed[0]} differs). Choose a new --workdir.")
     return run
 

@@ -30,13 +30,17 @@ class Invocation(NamedTuple):
 
 
 class Command(NamedTuple):
-    """`run` returns the exit status. `inputs` names the arguments that follow the flags, if there are any."""
+    """`run` returns the exit status. `inputs` names the arguments that follow the flags, if there are any.
+
+    `runs_models` says, from the flags, whether it will start JAX.
+    """
 
     summary: str
     example: str
     run: Callable[[Invocation], int]
     flags: tuple[Flag, ...]
     inputs: str = ""
+    runs_models: Callable[[dict[str, Any]], bool] = lambda options: True
 
 
 def _train(call: Invocation) -> int:
@@ -161,6 +165,7 @@ COMMANDS = {
             _LEAKS,
             _PLUGIN,
         ),
+        runs_models=lambda options: options["data"] is not None,
     ),
     "predict": Command(
         "Classify or refer new images.",
@@ -174,6 +179,7 @@ COMMANDS = {
         "mcua audit --data=manifest.csv",
         _audit,
         (_DATA._replace(required=True), Flag("magnification", "For BreakHis: 40, 100, 200, 400 or all.", default="40")),
+        runs_models=lambda options: False,
     ),
     "calibrate": Command(
         "Certify a threshold that bounds the error among answered images, on patients that training never saw.",

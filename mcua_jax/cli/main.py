@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # XLA narrates its start-up, and Orbax logs a traceback for each failure that it also raises.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     logging.getLogger("absl").disabled = True
+    # Pillow warns of a very large image, which would only repeat our own error.
+    warnings.filterwarnings("ignore", message="Image size .* exceeds limit")
     earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if name not in COMMANDS:
@@ -64,6 +67,11 @@ def _run(name: str, command: Command, arguments: list[str]) -> int:
         problem = f"needs {command.inputs}" if command.inputs else f"takes flags only, not {inputs[0]!r}"
         raise UserError(f"`mcua {name}` {problem}, as in: {command.example}")
     options: dict[str, Any] = values.flag_values_dict()
+    # Before any file of the user's runs, since that may start JAX's backend.
+    if command.runs_models(options):
+        from mcua_jax.cli.tuning import tune_process
+
+        tune_process()
     for plugin in options.pop("plugin", None) or ():
         from mcua_jax.presets import run_python_file
 

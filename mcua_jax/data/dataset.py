@@ -10,11 +10,12 @@ from typing import IO
 
 import numpy as np
 from jaxtyping import Int
+from PIL import Image
 
 from mcua_jax.errors import UserError, first_few
 
-# A file, or a function that returns an encoded image.
-ImageSource = Path | Callable[[], IO[bytes]]
+# A file, a function that returns an encoded image, or an image that is already in memory.
+ImageSource = Path | Callable[[], IO[bytes]] | Image.Image | np.ndarray
 _SIDE = re.compile(r"(train|test|val)(ing|id|idation)?[_-]?(set|data|images)?")
 
 

@@ -1,13 +1,13 @@
 """Decoding an image file to 8-bit RGB, and scaling it to a branch's frame."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import UInt8
-from PIL import Image, ImageOps, ImageSequence, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, ImageSequence, TiffImagePlugin, UnidentifiedImageError
 
 from mcua_jax.data.dataset import ImageSource
 from mcua_jax.errors import UserError
@@ -18,11 +18,6 @@ MAX_PIXELS = 50_000_000
 SLIDE_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide"})
 _USE_SLIDE = "Classify whole slides with `mcua slide`"
 _TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels. {_USE_SLIDE}"
-
-# MAX_PIXELS is lower than the size that Pillow warns of, so its warning would only repeat our error.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-# Pillow's own reader scrambles 16-bit TIFFs that store their channels as planes.
-TiffImagePlugin.READ_LIBTIFF = True
 
 
 class UnreadableImage(UserError):
@@ -38,7 +33,7 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
     if isinstance(source, Path) and source.suffix.lower() in SLIDE_SUFFIXES:
         raise WholeSlide(f"it is a whole slide. {_USE_SLIDE}")
     try:
-        with Image.open(source if isinstance(source, Path) else source()) as image:
+        with _open(source) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise WholeSlide(_TOO_LARGE)
             yield image
@@ -48,6 +43,15 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
         raise UnreadableImage("it is damaged, or not an 8- or 16-bit TIFF, PNG, JPEG or BMP") from error
     except (OSError, SyntaxError, ValueError, EOFError, TypeError) as error:
         raise UnreadableImage(getattr(error, "strerror", None) or f"it is truncated or damaged ({error})") from error
+
+
+def _open(source: ImageSource) -> Image.Image:
+    """An image of our own, which may be changed and closed."""
+    if isinstance(source, np.ndarray):
+        return Image.fromarray(source)
+    if isinstance(source, Image.Image):
+        return source.copy()
+    return Image.open(source if isinstance(source, Path) else source())
 
 
 def read_size(source: ImageSource) -> Size:
@@ -63,9 +67,9 @@ def decode(source: ImageSource) -> Image.Image:
             raise UnreadableImage("it holds several pages. Save the one to classify as an RGB image")
         if image.mode in ("I", "F"):
             raise UnreadableImage("it has 32-bit or signed samples. Save it with 8 or 16 bits")
-        deep = image.mode.startswith("I;16") or (
-            isinstance(image, TiffImagePlugin.TiffImageFile) and 16 in image.tag_v2.get(258, ())
-        )
+        deep = image.mode.startswith("I;16") or 16 in _tiff_tag(image, TiffImagePlugin.BITSPERSAMPLE, ())
+        if is_planar_16_bit(image):
+            image = _read_planes(image)
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I;16"):
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -74,6 +78,27 @@ def decode(source: ImageSource) -> Image.Image:
         picture = image.convert("RGB")
     if deep and 0 < np.asarray(picture).max() < 16:
         raise UnreadableImage("it uses at most 12 of its 16 bits, so white is unknown. Save it at full range")
+    return picture
+
+
+def _tiff_tag(image: Image.Image, tag: int, default: Any) -> Any:
+    return image.tag_v2.get(tag, default) if isinstance(image, TiffImagePlugin.TiffImageFile) else default
+
+
+def is_planar_16_bit(image: Image.Image) -> bool:
+    """Pillow scrambles an uncompressed 16-bit TIFF that stores its channels as planes."""
+    is_planar = _tiff_tag(image, TiffImagePlugin.PLANAR_CONFIGURATION, 1) == 2 and len(image.getbands()) > 1
+    is_deep = 16 in _tiff_tag(image, TiffImagePlugin.BITSPERSAMPLE, ())
+    return is_planar and is_deep and image.info.get("compression") == "raw"
+
+
+def _read_planes(image: Any) -> Image.Image:
+    import tifffile
+
+    image.fp.seek(0)
+    planes = tifffile.imread(image.fp, key=0)[: len(image.getbands())]
+    picture = Image.merge(image.mode, [Image.fromarray((plane >> 8).astype(np.uint8)) for plane in planes])
+    picture.getexif()[ExifTags.Base.Orientation] = _tiff_tag(image, ExifTags.Base.Orientation, 1)
     return picture
 
 

@@ -5,7 +5,7 @@ import io
 import re
 from pathlib import Path
 
-from mcua_jax.data.dataset import Example, name_key, side_named
+from mcua_jax.data.dataset import Example, ImageSource, name_key, side_named
 from mcua_jax.errors import UserError
 from mcua_jax.progress import log
 
@@ -32,7 +32,9 @@ def read_manifest(file: Path) -> list[Example]:
             if any(cells[len(header) :]):
                 remedy = f"Quote cells that contain {delimiter!r}; in R, write it with row.names=FALSE."
                 raise UserError(f"{where} has more cells than the header. {remedy}")
-            examples.append(_example(dict(zip(header, cells, strict=False)), "split" in header, file.parent, where))
+            named = dict(zip(header, cells, strict=False))
+            named["path"] = named.get("path", "").replace("\\", "/")
+            examples.append(example_from(named, file.parent / named["path"], "split" in header, where))
     except csv.Error as error:
         raise UserError(f"{file}, line {reader.line_num}: {error}. Check its quotation marks.") from error
     if not examples:
@@ -62,17 +64,18 @@ def _check_header(file: Path, header: list[str]) -> None:
             log.warning(f"{file}: the column `{name}` is ignored. If it identifies patients, rename it to `patient`.")
 
 
-def _example(cells: dict[str, str], has_split: bool, folder: Path, where: str) -> Example:
-    path = cells.get("path", "").replace("\\", "/")
-    label, patient = (_without_decimal(cells.get(name, "")) for name in ("label", "patient"))
+def example_from(cells: dict[str, str], source: ImageSource, has_split: bool, where: str) -> Example:
+    """From one row's cells by column. `where` names the row in a message."""
+    path = cells["path"]
+    label = _without_decimal(cells.get("label", ""))
+    patient = _without_decimal(cells.get("patient", ""))
     if not path or name_key(label) in _MISSING - {"-"}:
         raise UserError(f"{where} has no {'label' if path else 'path'}. Fill it in or remove the row.")
     side = side_named(cells.get("split", "")) if has_split else ""
     if side is None:
         raise UserError(f"{where} has the split {cells.get('split', '')!r}. Use train, validation or test.")
-    return Example(
-        path, folder / path, label, "" if name_key(patient) in _MISSING | {"none", "unknown"} else patient, side
-    )
+    is_unknown = name_key(patient) in _MISSING | {"none", "unknown"}
+    return Example(path, source, label, "" if is_unknown else patient, side)
 
 
 def _without_decimal(cell: str) -> str:

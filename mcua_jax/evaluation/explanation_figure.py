@@ -32,7 +32,7 @@ class Explanation:
 def draw_explanation(explanation: Explanation, name: str, run: Run) -> Figure:
     prediction, guess = explanation.prediction, run.classes[explanation.label]
     outcome = f"referred ({prediction.referral}); best guess {guess}" if prediction.referral else guess
-    heights = [3.6, 1.0 + 0.2 * len(run.member_names), 2.9]
+    heights = [3.6, 1.0 + 0.2 * len(run.config.member_names), 2.9]
     with styled():
         figure = Figure((12, sum(heights) + 0.4), layout="constrained")
         stamp = " [synthetic data]" if run.data.synthetic else ""
@@ -83,7 +83,7 @@ def _draw_members(axes: Axes, explanation: Explanation, run: Run) -> None:
             axes.scatter(uncertainty[chosen], np.nonzero(chosen)[0], 22, color=colour, marker=marker, label=label)
     if threshold < 1e300:
         axes.axvline(threshold, color="#555", linestyle="--", linewidth=1, label=f"threshold {threshold:.3g}")
-    says = zip(run.member_names, explanation.member_classes, strict=True)
+    says = zip(run.config.member_names, explanation.member_classes, strict=True)
     axes.set_yticks(range(len(voting)), [f"{member} says {run.classes[label]}" for member, label in says])
     axes.set(ylim=(len(voting) - 0.5, -0.5), title="Which members voted: one mark for each fold model")
     gate = run.config.gate

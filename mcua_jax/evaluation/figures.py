@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mcua_jax.evaluation import metrics as m
-from mcua_jax.evaluation.judge import Verdicts
 from mcua_jax.evaluation.summary import Metrics
+from mcua_jax.uncertainty.gate import Decisions
 
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#000000")
@@ -45,14 +45,14 @@ def _percent(value: float, position: float) -> str:
     return f"{round(100 * value, 6):g}%"
 
 
-def charts(metrics: Metrics, labels: m.Labels, verdicts: Verdicts) -> dict[str, bytes]:
-    answered, classes = verdicts.decisions.answered, metrics["classes"]
+def charts(metrics: Metrics, labels: m.Labels, decisions: Decisions) -> dict[str, bytes]:
+    answered, classes = decisions.answered, metrics["classes"]
     drawers: dict[str, Callable[[Axes], None]] = {
         "wa_acc": partial(_sweep, metrics, "wa_acc", "WA-ACC of answered"),
         "abstain": partial(_sweep, metrics, "abstain", "Abstain"),
         "referred_accuracy": partial(_sweep, metrics, "referred_accuracy", "Static accuracy of referred"),
-        "roc_static": partial(_roc, classes, labels, verdicts.votes.static),
-        "roc_selective": partial(_roc, classes, labels[answered], verdicts.decisions.probabilities[answered]),
+        "roc_static": partial(_roc, classes, labels, decisions.votes.static),
+        "roc_selective": partial(_roc, classes, labels[answered], decisions.probabilities[answered]),
         "risk_coverage": partial(_risk_coverage, metrics),
         "reliability": partial(_reliability, metrics),
     }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from mcua_jax.evaluation.judge import Verdicts
+from mcua_jax.uncertainty.gate import Decisions
 
 _COLUMNS = ("prediction", "referral", "best_guess", "uncertainty", "voters")
 
@@ -31,15 +31,15 @@ def columns(classes: Sequence[str]) -> list[str]:
     return [*_COLUMNS, *(f"p_{name}" for name in classes)]
 
 
-def predictions(verdicts: Verdicts, classes: Sequence[str]) -> Iterator[Prediction]:
-    decisions, votes = verdicts.decisions, verdicts.votes
-    for row, referral in enumerate(verdicts.referrals):
+def predictions(decisions: Decisions, classes: Sequence[str]) -> Iterator[Prediction]:
+    votes = decisions.votes
+    for row, referral in enumerate(decisions.referrals):
         probabilities = decisions.probabilities[row]
         yield Prediction(
-            "" if referral else classes[probabilities.argmax()],
-            str(referral),
-            classes[votes.static[row].argmax()],
-            float(votes.uncertainty[row]),
-            int(decisions.voting[row].sum()),
-            dict(zip(classes, probabilities.tolist(), strict=True)),
+            prediction="" if referral else classes[probabilities.argmax()],
+            referral=str(referral),
+            best_guess=classes[votes.static[row].argmax()],
+            uncertainty=float(votes.uncertainty[row]),
+            voters=int(decisions.voting[row].sum()),
+            probabilities=dict(zip(classes, probabilities.tolist(), strict=True)),
         )

@@ -10,10 +10,10 @@ import numpy as np
 
 from mcua_jax.evaluation import wording
 from mcua_jax.evaluation.figures import charts
-from mcua_jax.evaluation.judge import Verdicts
 from mcua_jax.evaluation.scored import ScoredSet
 from mcua_jax.evaluation.summary import Metrics
 from mcua_jax.presets import to_dict
+from mcua_jax.uncertainty.gate import Decisions
 
 _GALLERY = 8
 
@@ -28,8 +28,8 @@ def _spread(cell: Metrics) -> str:
     return f"{100 * cell['mean']:.1f}" + ("" if cell["deviation"] is None else f" ± {100 * cell['deviation']:.1f}")
 
 
-def render_report(metrics: Metrics, scored: ScoredSet, verdicts: Verdicts) -> str:
-    labels, votes, decisions = scored.images.labels, verdicts.votes, verdicts.decisions
+def render_report(metrics: Metrics, scored: ScoredSet, decisions: Decisions) -> str:
+    labels = scored.images.labels
     classes = metrics["classes"]
 
     def gallery(rows: Iterable[int]) -> list[Metrics]:
@@ -40,13 +40,14 @@ def render_report(metrics: Metrics, scored: ScoredSet, verdicts: Verdicts) -> st
                 "label": classes[labels[row]],
                 "guess": classes[decisions.classes[row]],
                 "probability": decisions.probabilities[row].max(),
-                "referral": verdicts.referrals[row],
+                "referral": decisions.referrals[row],
             }
             for row in rows
         ]
 
-    surest_first = np.argsort(votes.uncertainty, kind="stable")
-    errors = surest_first[(decisions.answered & (decisions.classes != labels))[surest_first]]
+    surest_first = np.argsort(decisions.votes.uncertainty, kind="stable")
+    is_error = decisions.answered & (decisions.classes != labels)
+    errors = surest_first[is_error[surest_first]]
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"percent": wording.percent, "interval": wording.interval, "spread": _spread}
@@ -55,8 +56,8 @@ def render_report(metrics: Metrics, scored: ScoredSet, verdicts: Verdicts) -> st
         stamps=wording.stamps(metrics),
         split_sentence=wording.split_sentence(metrics),
         threshold_sentence=wording.threshold_sentence(metrics),
-        charts={name: _data_uri(svg, "svg+xml") for name, svg in charts(metrics, labels, verdicts).items()},
+        charts={name: _data_uri(svg, "svg+xml") for name, svg in charts(metrics, labels, decisions).items()},
         most_uncertain=gallery(surest_first[::-1][:_GALLERY]),
         confident_errors=gallery(errors[:_GALLERY]),
-        config=json.dumps(to_dict(scored.judge.run.config)),
+        config=json.dumps(to_dict(scored.run.config)),
     )

@@ -1,45 +1,106 @@
 """A labelled set together with its logits: the input of every table and figure."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from jaxtyping import Float
 
 from mcua_jax.data.folds import TEST
-from mcua_jax.evaluation.judge import Judge, Rule, Verdicts, members_of
-from mcua_jax.run import TEST_SIDE, Images, Logits, Provenance, Run
-from mcua_jax.uncertainty.combiners import Members
-from mcua_jax.uncertainty.gate import Thresholds, Votes
+from mcua_jax.data.quality import Limits
+from mcua_jax.evaluation.rule import PATCH_VOTE, Rule
+from mcua_jax.run import CROSS_VALIDATION, TEST_SIDE, Images, Logits, Provenance, Run
+from mcua_jax.uncertainty.combiners import COMBINERS, Members
+from mcua_jax.uncertainty.gate import Decisions, Thresholds, Votes, cross_fit, fit_gate
+from mcua_jax.uncertainty.scores import SCORES, to_probabilities
+from mcua_jax.uncertainty.temperature import cross_fit_temperature, fit_temperature
+
+
+def members_of(logits: Logits, sampler: str) -> list[Members]:
+    """One entry for each fold model."""
+    if sampler != PATCH_VOTE:
+        return [Members.from_logits(model) for model in logits.members[sampler].swapaxes(0, 1)]
+    by_branch = [to_probabilities(patches).mean(axis=2) for patches in logits.patches.values()]
+    return [Members(model[:, :, None]) for model in np.stack(by_branch, axis=2).swapaxes(0, 1)]
 
 
 @dataclass(frozen=True)
 class ScoredSet:
-    """Either a run's held-out folds, or `new` images that every fold model has scored."""
+    """Either a run's held-out images, each scored by its own fold, or new images that every fold model has scored.
 
-    judge: Judge
+    New images are judged by what `held_out` teaches. For the held-out images it is None, and they are cross-fitted.
+    """
+
+    run: Run
     images: Images
     logits: Logits
     data: Provenance
     thumbnail: Callable[[int], bytes]
-    new: bool
+    held_out: "ScoredSet | None" = None
     _members: dict[str, list[Members]] = field(default_factory=dict)
 
     @classmethod
+    def held_out_of(cls, run: Run) -> "ScoredSet":
+        images = run.images()
+        return cls._of_rows(run, images, np.flatnonzero(images.folds != TEST), CROSS_VALIDATION, None)
+
+    @classmethod
     def of_run(cls, run: Run) -> "ScoredSet":
-        """The test side of a given split, or else the held-out folds."""
-        judge, images = Judge(run), run.images()
-        if len(rows := np.flatnonzero(images.folds == TEST)):
-            return cls(
-                judge, images[rows], run.logits(TEST_SIDE), run.data, lambda n: run.thumbnail(int(rows[n])), True
-            )
-        return cls(judge, judge.images, judge.logits, run.data, run.thumbnail, False)
+        """The test side of a given split, or else the held-out images."""
+        held_out, images = cls.held_out_of(run), run.images()
+        test_rows = np.flatnonzero(images.folds == TEST)
+        return cls._of_rows(run, images, test_rows, TEST_SIDE, held_out) if len(test_rows) else held_out
+
+    @classmethod
+    def _of_rows(
+        cls, run: Run, images: Images, rows: np.ndarray, side: str, held_out: "ScoredSet | None"
+    ) -> "ScoredSet":
+        return cls(run, images[rows], run.logits(side), run.data, lambda n: run.thumbnail(int(rows[n])), held_out)
+
+    def members(self, sampler: str) -> list[Members]:
+        if sampler not in self._members:
+            self._members[sampler] = members_of(self.logits, sampler)
+        return self._members[sampler]
 
     def votes(self, rule: Rule) -> tuple[Votes, Thresholds]:
-        if self.new and rule.sampler not in self._members:
-            self._members[rule.sampler] = members_of(self.logits, rule.sampler)
-        return self.judge.votes(rule, self._members.get(rule.sampler))
+        """With the thresholds that aim at the config's `target_referral`."""
+        if self.held_out is not None:
+            vote, threshold = self.held_out.fit_gate(rule)
+            return vote(self.members(rule.sampler)), threshold
+        (members,) = self.members(rule.sampler)
+        score, combiner = SCORES[rule.score], COMBINERS[rule.combiner]
+        target_referral = self.run.config.gate.target_referral
+        return cross_fit(members, self.images.labels, self.images.folds, score, combiner, target_referral)
 
-    def verdicts(self, rule: Rule, threshold: float | None = None) -> Verdicts:
+    def decide(self, rule: Rule, threshold: float | None = None) -> Decisions:
         votes, fitted = self.votes(rule)
-        quality = self.judge.quality(self.images.measures if self.new else None)
-        return Verdicts(votes, fitted if threshold is None else threshold, quality)
+        return votes.decide(fitted if threshold is None else threshold, self._quality_reasons())
+
+    def temperature(self, sampler: str) -> Float[np.ndarray, " image"] | float:
+        held_out = self.held_out or self
+        (members,) = held_out.members(sampler)
+        static, labels = members.means.mean(axis=1), held_out.images.labels
+        if self.held_out is not None:
+            return fit_temperature(static, labels)
+        return cross_fit_temperature(static, labels, self.images.folds)
+
+    def _quality_reasons(self) -> np.ndarray:
+        images = self.images
+        if self.held_out is not None:
+            return self.held_out.fit_limits().reasons(images.measures)
+        reasons = np.full(len(images.labels), "", object)
+        for fold in np.unique(images.folds):
+            in_fold = images.folds == fold
+            limits = Limits.fit(images.measures[~in_fold], images.labels[~in_fold])
+            reasons[in_fold] = limits.reasons(images.measures[in_fold])
+        return reasons
+
+    def fit_gate(self, rule: Rule) -> tuple[Callable[[Sequence[Members]], Votes], float]:
+        """What these held-out images teach about gating new ones."""
+        (members,) = self.members(rule.sampler)
+        score, combiner = SCORES[rule.score], COMBINERS[rule.combiner]
+        return fit_gate(members, self.images.labels, score, combiner, self.run.config.gate.target_referral)
+
+    def fit_limits(self) -> Limits:
+        """What these held-out images teach about the quality of new ones."""
+        return Limits.fit(self.images.measures, self.images.labels)

@@ -6,11 +6,11 @@ import numpy as np
 
 from mcua_jax.data.dataset import natural_order, number_patients
 from mcua_jax.evaluation import metrics as m
-from mcua_jax.evaluation.judge import PATCH_VOTE, UNCERTAIN, Rule, Verdicts
+from mcua_jax.evaluation.rule import PATCH_VOTE, Rule
 from mcua_jax.evaluation.scored import ScoredSet
 from mcua_jax.run import Images
 from mcua_jax.uncertainty.combiners import COMBINERS
-from mcua_jax.uncertainty.gate import Votes
+from mcua_jax.uncertainty.gate import UNCERTAIN, Decisions, Votes
 from mcua_jax.uncertainty.scores import NEED_SAMPLES, SCORES
 from mcua_jax.uncertainty.temperature import apply_temperature
 
@@ -25,10 +25,12 @@ ENTROPY_SWEEP = (
 )
 
 
-def summarise(scored: ScoredSet, rule: Rule, verdicts: Verdicts, threshold_given: bool = False) -> Metrics:
-    run, images, votes = scored.judge.run, scored.images, verdicts.votes
+def summarise(scored: ScoredSet, rule: Rule, decisions: Decisions, threshold_given: bool = False) -> Metrics:
+    run, images, votes = scored.run, scored.images, decisions.votes
     labels = images.labels
-    temperature = scored.judge.temperature(rule.sampler, scored.new)
+    temperature = scored.temperature(rule.sampler)
+    fitted_on = "other_folds" if scored.held_out is None else "held_out"
+    coverage = float(np.mean(votes.uncertainty < decisions.thresholds))
     return {
         "split": scored.data.split,
         "known_patient_share": m.share(images.patients != ""),
@@ -40,25 +42,16 @@ def summarise(scored: ScoredSet, rule: Rule, verdicts: Verdicts, threshold_given
         "gate": rule._asdict()
         | {
             "target_referral": run.config.gate.target_referral,
-            "threshold_source": "given" if threshold_given else "held_out" if scored.new else "other_folds",
-            "thresholds": _by_fold(verdicts.thresholds, images),
+            "threshold_source": "given" if threshold_given else fitted_on,
+            "thresholds": _by_fold(decisions.thresholds, images),
         },
-        **headline_blocks(images, verdicts),
+        **headline_blocks(images, decisions),
         "sweep": sweep(votes, labels, _sweep_thresholds(rule, votes)),
-        "members": [
-            {"name": name, "accuracy": m.share(means.argmax(1) == labels), "voting": m.share(voting)}
-            for name, means, voting in zip(
-                run.member_names,
-                votes.means.mean(1).swapaxes(0, 1),
-                verdicts.decisions.voting.T.swapaxes(1, 2),
-                strict=True,
-            )
-        ],
+        "members": _member_rows(run.config.member_names, labels, decisions),
         "backbones": {name: m.share(m.hard_vote([x]) == labels) for name, x in scored.logits.patches.items()},
         "backbone_vote": m.share(m.hard_vote(list(scored.logits.patches.values())) == labels),
         "ablation": [
-            {"step": step} | _rule_row(scored, step_rule, float(np.mean(votes.uncertainty < verdicts.thresholds)))
-            for step, step_rule in ablation_rules(rule).items()
+            {"step": step} | _rule_row(scored, step_rule, coverage) for step, step_rule in ablation_rules(rule).items()
         ],
         "rules": [_rule_row(scored, other) for other in _compared_rules(scored, rule)],
         "calibration": {
@@ -66,8 +59,16 @@ def summarise(scored: ScoredSet, rule: Rule, verdicts: Verdicts, threshold_given
             "before": _calibration(votes.static, labels),
             "after": _calibration(apply_temperature(votes.static, temperature), labels),
         },
-        "patients": _patients(images, verdicts),
+        "patients": _patients(images, decisions),
     }
+
+
+def _member_rows(names: list[str], labels: m.Labels, decisions: Decisions) -> list[Metrics]:
+    classes = decisions.votes.means.mean(axis=1).argmax(axis=-1)
+    return [
+        {"name": name, "accuracy": m.share(classes[:, n] == labels), "voting": m.share(decisions.voting[..., n])}
+        for n, name in enumerate(names)
+    ]
 
 
 def ablation_rules(rule: Rule) -> dict[str, Rule]:
@@ -76,17 +77,19 @@ def ablation_rules(rule: Rule) -> dict[str, Rule]:
     return {"patch vote": baseline._replace(sampler=PATCH_VOTE), "plus context": baseline, "plus gate": rule}
 
 
-def headline_blocks(images: Images, verdicts: Verdicts) -> Metrics:
+def headline_blocks(images: Images, decisions: Decisions) -> Metrics:
     """`static` is every member on every image; `selective` is the gate on the images that it answers."""
-    labels, static, decisions = images.labels, verdicts.votes.static, verdicts.decisions
-    classes, answered, patients = static.shape[1], decisions.answered, number_patients(images.patients)
-    right, gated_right = static.argmax(1) == labels, (decisions.classes == labels) & answered
+    labels, static, answered = images.labels, decisions.votes.static, decisions.answered
+    classes = static.shape[1]
+    patients = number_patients(images.patients)
+    right = static.argmax(axis=1) == labels
+    gated_right = (decisions.classes == labels) & answered
 
     def balanced(times: np.ndarray) -> float | None:
         hits, counts = (np.bincount(labels, weights, classes) for weights in (times * right, times))
         return m.mean_of([m.ratio(*pair) for pair in zip(hits, counts, strict=True)])
 
-    reasons, counts = np.unique(verdicts.quality[verdicts.quality != ""], return_counts=True)
+    reasons, counts = np.unique(decisions.quality[decisions.quality != ""], return_counts=True)
     return {
         "static": {
             "accuracy": m.share(right),
@@ -99,8 +102,8 @@ def headline_blocks(images: Images, verdicts: Verdicts) -> Metrics:
             "wa_acc_interval": m.resampled_interval(
                 lambda times: m.ratio(times @ gated_right, times @ answered), patients
             ),
-            "abstain": m.share(verdicts.referrals == UNCERTAIN),
-            "quality_referred": m.share(verdicts.quality != ""),
+            "abstain": m.share(decisions.referrals == UNCERTAIN),
+            "quality_referred": m.share(decisions.quality != ""),
             "quality_reasons": dict(zip(map(str, reasons), counts.tolist(), strict=True)),
             "referred": m.abstain(answered),
             "referred_interval": m.resampled_interval(lambda times: m.ratio(times @ ~answered, times.sum()), patients),
@@ -121,7 +124,8 @@ def _sweep_thresholds(rule: Rule, votes: Votes) -> tuple[float, ...]:
 
 def sweep(votes: Votes, labels: m.Labels, thresholds: tuple[float, ...]) -> list[Metrics]:
     """The papers' table by threshold. `referred_accuracy` is the static ensemble's on the images left out."""
-    rows, right = [], votes.static.argmax(1) == labels
+    right = votes.static.argmax(axis=1) == labels
+    rows = []
     for threshold in thresholds:
         answered, classes = votes.answers(threshold)
         rows.append(
@@ -178,7 +182,8 @@ def _compared_rules(scored: ScoredSet, rule: Rule) -> list[Rule]:
 def _rule_row(scored: ScoredSet, rule: Rule, coverage: float | None = None) -> Metrics:
     labels = scored.images.labels
     votes, thresholds = scored.votes(rule)
-    curve, decisions = m.risk_coverage(votes, labels), votes.decide(thresholds)
+    curve = m.risk_coverage(votes, labels)
+    decisions = votes.decide(thresholds)
     everyone = votes.decide(np.inf)
     row = rule._asdict() | {
         "accuracy": m.share(everyone.classes == labels),
@@ -215,11 +220,11 @@ def _by_fold(values: np.ndarray | float, images: Images) -> list[float]:
     )
 
 
-def _patients(images: Images, verdicts: Verdicts) -> list[Metrics]:
-    numbers, decisions = number_patients(images.patients), verdicts.decisions
+def _patients(images: Images, decisions: Decisions) -> list[Metrics]:
+    numbers = number_patients(images.patients)
     columns = {
         "images": None,
-        "static_correct": verdicts.votes.static.argmax(1) == images.labels,
+        "static_correct": decisions.votes.static.argmax(1) == images.labels,
         "answered": decisions.answered,
         "answered_correct": decisions.answered & (decisions.classes == images.labels),
     }

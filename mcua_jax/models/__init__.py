@@ -1,7 +1,18 @@
-"""Backbones, weight import and context networks."""
+"""Backbones, context networks and weight import, in plain Flax NNX. Their fast forms are in `mcua_jax.kernels`."""
 
-from mcua_jax.models import densenet, resnet, small_cnn, vit  # noqa: F401  (each registers its architectures)
+from mcua_jax.models import compact, densenet, planes, resnet, small_cnn, vit  # noqa: F401  (each registers itself)
 from mcua_jax.models.architecture import BACKBONES, Architecture
-from mcua_jax.models.layers import Block, ConvUnit, Mode
+from mcua_jax.models.context import CONTEXT_NETWORKS, Features, FeatureSpec, per_member
+from mcua_jax.models.layers import Block, ConvUnit, Standardise
 
-__all__ = ["BACKBONES", "Architecture", "Block", "ConvUnit", "Mode"]
+__all__ = [
+    "BACKBONES",
+    "CONTEXT_NETWORKS",
+    "Architecture",
+    "Block",
+    "ConvUnit",
+    "FeatureSpec",
+    "Features",
+    "Standardise",
+    "per_member",
+]

@@ -1,30 +1,25 @@
-"""A branch's patch network: a frozen part that folds share, a trained part, and a linear head."""
+"""A branch's patch network: frozen blocks that the folds share, trained blocks, and a linear head."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mcua_jax.config import Branch
 from mcua_jax.errors import UserError
 from mcua_jax.models.architecture import BACKBONES, Spec
-from mcua_jax.models.layers import Block, Dense, Mode
-from mcua_jax.models.net import Net, Weights, weights_of
-from mcua_jax.models.pretrained import IMAGENET, Pretrained, fit_to, load_pretrained, rename
+from mcua_jax.models.graph import Filter, Graph, Tree, Variables, merge
+from mcua_jax.models.layers import Block, at_least_float32, call_with_key, set_compute_dtype
+from mcua_jax.models.pretrained import IMAGENET, Pretrained, Statistics, fit_to, load_pretrained, rename
 
 RANDOM = "random"
 Patches = Float[Array, "patch side side 3"]
-
-
-class PatchNetwork(nnx.Module):
-    def __init__(self, blocks: Sequence[Block], head: Dense | None = None) -> None:
-        self.blocks, self.head = nnx.List(blocks), head
 
 
 class Activations(NamedTuple):
@@ -34,80 +29,115 @@ class Activations(NamedTuple):
     pooled: tuple[Float[Array, "patch _"], ...] = ()
 
 
-@dataclass(frozen=True)
-class Backbone:
-    """Structure only. Blocks before `cut` are frozen; `taps` are the blocks whose pooled outputs the head reads."""
+class Backbone(nnx.Module):
+    """The first `frozen_blocks` never train. The head reads the pooled outputs of the blocks numbered in `taps`.
 
-    net: Net[PatchNetwork]
-    statistics: tuple[tuple[float, ...], tuple[float, ...]]
-    depth: int
-    cut: int
-    taps: tuple[int, ...]
-    pooled_size: int
-    map_size: int
+    `statistics` are the mean and standard deviation of the pixels that it expects. `map_size` is the number of
+    values that the last block gives for one patch.
+    """
+
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        head: nnx.Linear,
+        frozen_blocks: int,
+        taps: tuple[int, ...],
+        statistics: Statistics,
+        map_size: int,
+    ) -> None:
+        self.blocks = nnx.List(blocks)
+        self.head = head
+        self.frozen_blocks = frozen_blocks
+        self.taps = taps
+        self.statistics = tuple(map(tuple, statistics))
+        self.map_size = map_size
+        self.dtype: DTypeLike | None = None
+
+    def __call__(self, patches: Patches, key: PRNGKeyArray | None = None) -> Float[Array, "patch class"]:
+        """Takes pixels from 0 to 1. The key drives any dropout, in training mode."""
+        x = self.run_frozen(self.normalise(patches))
+        x = self.run_trained(x, key)
+        return self.classify(x)
+
+    def normalise(self, patches: Patches) -> Activations:
+        mean, std = np.array(self.statistics, np.float32)
+        return Activations(self.cast((patches - mean) / std))
+
+    def run_frozen(self, x: Activations) -> Activations:
+        return self._run(x, range(self.frozen_blocks), None)
+
+    def run_trained(self, x: Activations, key: PRNGKeyArray | None = None) -> Activations:
+        return self._run(x, range(self.frozen_blocks, len(self.blocks)), key)
+
+    def classify(self, x: Activations) -> Float[Array, "patch class"]:
+        return self.head(jnp.concatenate(x.pooled, axis=-1))
+
+    def _run(self, x: Activations, numbers: range, key: PRNGKeyArray | None) -> Activations:
+        maps, pooled = x
+        for number in numbers:
+            block = self.blocks[number]
+            block_key = None if key is None else jax.random.fold_in(key, number)
+            maps = call_with_key(block, maps, block_key)
+            if number in self.taps:
+                pooled += (block.pool(maps),)
+        return Activations(maps, pooled)
+
+    def compute_in(self, dtype: DTypeLike) -> None:
+        """Sets the blocks' precision. The head stays in float32."""
+        self.dtype = jnp.bfloat16 if dtype == jnp.bfloat16 else None
+        set_compute_dtype(self.blocks, dtype)
+
+    def cast(self, x: Array) -> Array:
+        return x if self.dtype is None else x.astype(self.dtype)
+
+    @property
+    def pooled_size(self) -> int:
+        return self.head.in_features
 
     @property
     def is_frozen(self) -> bool:
-        return self.cut == self.depth
+        return self.frozen_blocks == len(self.blocks)
 
-    def prepare(self, patches: Patches, dtype: np.dtype) -> Activations:
-        """Takes pixels from 0 to 1."""
-        mean, deviation = np.array(self.statistics, np.float32)
-        return Activations(((patches - mean) / deviation).astype(dtype))
+    def in_frozen_part(self, path: tuple, variable: object = None) -> bool:
+        """A Flax filter for the variables of the frozen blocks."""
+        return path[0] == "blocks" and path[1] < self.frozen_blocks
 
-    def run(self, weights: Weights, x: Activations, blocks: range, mode: Mode) -> tuple[Activations, Weights]:
-        """Applies some blocks. Also returns `weights` with any running statistics moved."""
-        network = self.net.bind(weights)
-        maps, pooled = x
-        for index in blocks:
-            maps = network.blocks[index](maps, mode)
-            pooled += (network.blocks[index].pool(maps),) if index in self.taps else ()
-        moved = weights_of(network) if mode.batch_statistics else weights
-        return Activations(maps, pooled), {name: moved[name] for name in weights}
-
-    def run_frozen(
-        self, weights: Weights, x: Activations, batch_statistics: bool = False
-    ) -> tuple[Activations, Weights]:
-        return self.run(weights, x, range(self.cut), Mode(batch_statistics, frozen=True))
-
-    def run_trained(self, weights: Weights, x: Activations, training: bool = False) -> tuple[Activations, Weights]:
-        return self.run(weights, x, range(self.cut, self.depth), Mode(training))
-
-    def in_frozen_part(self, name: str) -> bool:
-        return name.startswith("blocks.") and int(name.split(".")[1]) < self.cut
-
-    def divide(self, weights: Weights, frozen_norm: str) -> tuple[Weights, Weights]:
-        """The weights that all folds share, and those that each fold has a copy of."""
-        own_statistics = frozen_norm == "batch" and not self.is_frozen
-        shared = {
-            name: value
-            for name, value in weights.items()
-            if self.in_frozen_part(name) and (name in self.net.trainable or not own_statistics)
-        }
-        return shared, {name: value for name, value in weights.items() if name not in shared}
+    def shared_by_folds(self, frozen_norm: str) -> Filter:
+        """A Flax filter. Where frozen batch norms track batch statistics, each fold keeps its own of those."""
+        tracks_batches = frozen_norm == "batch" and not self.is_frozen
+        return nnx.All(self.in_frozen_part, nnx.Param) if tracks_batches else self.in_frozen_part
 
 
-def patch_logits(weights: Weights, pooled: Float[Array, "*patch feature"]) -> Float[Array, "*patch class"]:
-    return jnp.dot(pooled.astype(jnp.float32), weights["head.weight"], precision="highest") + weights["head.bias"]
+def patch_logits(head: Tree, pooled: Float[Array, "*patch feature"]) -> Float[Array, "*patch class"]:
+    """The patch head alone, from its parameters, for features that are already at hand.
+
+    >>> patch_logits({"kernel": jnp.eye(2), "bias": jnp.ones(2)}, jnp.array([[3.0, 0.0]])).tolist()
+    [[4.0, 1.0]]
+    """
+    return jnp.dot(at_least_float32(pooled), head["kernel"], precision="highest") + head["bias"]
 
 
-def build_backbone(branch: Branch, spec: Spec, classes: int) -> Backbone:
-    architecture = BACKBONES[branch.architecture]
-    blocks = architecture.build(spec, branch.patch)
-    depth = len(blocks)
-    trained = depth if branch.trained_blocks == "all" else branch.trained_blocks
-    if trained > depth:
-        raise UserError(f"Branch {branch.name} has {depth} blocks. Lower trained_blocks, or set it to all.")
-    taps = tuple(sorted({math.ceil(share * (depth - 1) - 1e-6) for share in branch.pooled_depths}))
-    pooled_size = sum(spec["sizes"][tap][0] for tap in taps)
-    network = PatchNetwork(blocks, Dense(pooled_size, classes, architecture.head_deviation))
-    mean, deviation = spec["statistics"]
-    statistics = tuple(mean), tuple(deviation)
-    return Backbone(Net.of(network), statistics, depth, depth - trained, taps, pooled_size, spec["sizes"][-1][1])
+def _patch_head(branch: Branch, features: int, classes: int, rngs: nnx.Rngs) -> nnx.Linear:
+    std = BACKBONES[branch.architecture].head_std
+    bound = features**-0.5
+
+    def uniform(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return jax.random.uniform(key, shape, dtype, -bound, bound)
+
+    kernel_init = uniform if std is None else nnx.initializers.normal(std)
+    bias_init = uniform if std is None else nnx.initializers.zeros
+    return nnx.Linear(features, classes, kernel_init=kernel_init, bias_init=bias_init, precision="highest", rngs=rngs)
 
 
 def describe_backbone(branch: Branch, pretrained: Pretrained | None) -> Spec:
-    """All that is needed to build the backbone again without its source, as JSON."""
+    """All that is needed to build the backbone again without its source, as JSON.
+
+    `sizes` has, for each block, how many values it pools and how many it gives for one patch.
+
+    >>> from mcua_jax import load_config
+    >>> describe_backbone(load_config("demo").branches[0], None)["sizes"]
+    [(16, 4096), (32, 2048), (32, 512)]
+    """
     architecture = BACKBONES[branch.architecture]
     spec = architecture.describe(pretrained)
     statistics = branch.input_statistics or (pretrained and pretrained.statistics)
@@ -117,30 +147,63 @@ def describe_backbone(branch: Branch, pretrained: Pretrained | None) -> Spec:
             f"{pretrained.name} does not state its input statistics. Give its mean and deviation, as in "
             "--config.branches.input_statistics='[[0.5,0.5,0.5],[0.5,0.5,0.5]]'."
         )
-    net = Net.of(PatchNetwork(architecture.build(spec, branch.patch)))
     sizes = []
 
-    def trace(weights: Weights, x: Array) -> None:
-        for block in net.bind(weights).blocks:
-            x = block(x, Mode())
+    def measure_blocks() -> None:
+        x = jnp.zeros((1, branch.patch, branch.patch, 3), jnp.float32)
+        for block in architecture.blocks(spec, branch.patch, nnx.Rngs(0)):
+            block.eval()
+            x = call_with_key(block, x, None)
             sizes.append((block.pool(x).size, x.size))
 
-    shapes = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in net.shapes}
-    jax.eval_shape(trace, shapes, jax.ShapeDtypeStruct((1, branch.patch, branch.patch, 3), np.float32))
+    jax.eval_shape(measure_blocks)
     return spec | {"statistics": statistics or IMAGENET, "sizes": sizes}
 
 
-def load_backbone(branch: Branch, classes: int, key: PRNGKeyArray) -> tuple[Backbone, Weights, Spec]:
-    """The backbone with the weights that the branch names, and a new head."""
-    architecture = BACKBONES[branch.architecture]
+def build_backbone(branch: Branch, spec: Spec, classes: int) -> Graph[Backbone]:
+    """The structure alone, which allocates nothing.
+
+    >>> from mcua_jax import load_config
+    >>> branch = load_config("demo").branches[0]
+    >>> build_backbone(branch, describe_backbone(branch, None), classes=3).parameter_count()
+    14515
+    """
+    pooled_sizes, map_sizes = zip(*spec["sizes"], strict=True)
+    depth = len(pooled_sizes)
+    trained_blocks = depth if branch.trained_blocks == "all" else branch.trained_blocks
+    if trained_blocks > depth:
+        raise UserError(f"Branch {branch.name} has {depth} blocks. Lower trained_blocks, or set it to all.")
+    taps = tuple(sorted({math.ceil(share * (depth - 1) - 1e-6) for share in branch.pooled_depths}))
+    features = sum(pooled_sizes[tap] for tap in taps)
+
+    def build(rngs: nnx.Rngs) -> Backbone:
+        blocks = BACKBONES[branch.architecture].blocks(spec, branch.patch, rngs)
+        head = _patch_head(branch, features, classes, rngs)
+        return Backbone(blocks, head, depth - trained_blocks, taps, spec["statistics"], map_sizes[-1])
+
+    return Graph.of(build)
+
+
+def load_backbone(branch: Branch, classes: int, key: PRNGKeyArray) -> tuple[Graph[Backbone], Variables, Spec]:
+    """The backbone's structure, the weights that the branch names with a new head, and the spec.
+
+    The bound module maps patches `[patch, side, side, 3]` to logits `[patch, class]`.
+
+    >>> from mcua_jax import load_config
+    >>> graph, variables, spec = load_backbone(load_config("demo").branches[0], 3, jax.random.key(0))
+    >>> graph.bind(variables)(jnp.zeros((5, 32, 32, 3))).shape
+    (5, 3)
+    """
     pretrained = None if branch.weights == RANDOM else load_pretrained(branch.weights)
     spec = describe_backbone(branch, pretrained)
-    backbone = build_backbone(branch, spec, classes)
+    graph = build_backbone(branch, spec, classes)
     if pretrained is None:
-        return backbone, backbone.net.initialise(key), spec
-    tensors = architecture.adapt(
-        rename(pretrained.tensors, architecture.key_map, architecture.ignored), spec, branch.patch
-    )
-    shapes = {name: shape for name, shape in backbone.net.shapes if name.startswith("blocks.")}
-    blocks = fit_to({f"blocks.{name}": tensor for name, tensor in tensors.items()}, shapes, branch.weights)
-    return backbone, blocks | backbone.net.initialise(key, lambda name: name not in shapes), spec
+        return graph, Variables.of(graph.init(key)), spec
+
+    architecture = BACKBONES[branch.architecture]
+    tensors = rename(pretrained.tensors, architecture.key_map, architecture.ignored)
+    tensors = architecture.adapt(tensors, spec, branch.patch)
+    shapes = merge(*graph.shapes)
+    blocks = fit_to(tensors, shapes["blocks"], branch.weights)
+    head = _patch_head(branch, graph.module.pooled_size, classes, nnx.Rngs(key))
+    return graph, graph.variables_from({"blocks": blocks, "head": Variables.of(head).params}), spec

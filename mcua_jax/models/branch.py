@@ -1,120 +1,134 @@
-"""A whole branch as pure functions: pixels to patch features to member logits."""
+"""A whole branch as pure functions, from pixels to patch features to member logits.
 
+Training, prediction and `mcua_jax.load` all go through these.
+"""
+
+import itertools
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt8
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mcua_jax import devices
 from mcua_jax.config import Branch, Config
 from mcua_jax.data.augment import view_patches
 from mcua_jax.models.backbone import Activations, Backbone, patch_logits
-from mcua_jax.models.context import ContextNetwork, Draws, Features, build_networks, sample_logits
-from mcua_jax.models.hopper.tilings import GROUP
-from mcua_jax.models.net import Net, Weights
+from mcua_jax.models.context import CONTEXT_NETWORKS, ContextNetwork, Draws, Features, FeatureSpec, sample_logits
+from mcua_jax.models.graph import Graph, Tree, Variables
 from mcua_jax.tiling import patch_origins
 
-Frames = UInt8[Array, "image height width 3"]
-_PATCHES_PER_ACCELERATOR = 192
+Pictures = Float[Array, "image height width 3"]  # frames with values from 0 to 1
+PatchGrid = Float[Array, "image patch side side 3"]
 
 
 @dataclass(frozen=True)
 class BranchModel:
-    """Structure only, so it can be a static argument."""
+    """Structure only, so it can be a static argument. `first_member` numbers its first member in the ensemble."""
 
     branch: Branch
-    backbone: Backbone
-    networks: tuple[Net[ContextNetwork], ...]
+    backbone: Graph[Backbone]
+    networks: tuple[Graph[ContextNetwork], ...]
+    first_member: int
     keeps_planes: bool
     augmentation: str
     dtype: np.dtype
 
     @classmethod
-    def of(cls, config: Config, branch: Branch, backbone: Backbone, classes: int) -> "BranchModel":
+    def of(
+        cls, config: Config, branch: Branch, backbone: Graph[Backbone], dtype: DTypeLike = jnp.float32
+    ) -> "BranchModel":
+        """`branch` is one of a resolved config's."""
+        architecture = CONTEXT_NETWORKS[config.context.network]
         patches = len(patch_origins(branch.frame, branch.patch, branch.context_stride, branch.keep_aspect))
-        sizes = backbone.pooled_size, backbone.map_size
-        networks = tuple(build_networks(branch.members, config.context, patches, *sizes, classes))
-        dtype = devices.compute_dtype(config.precision)
-        return cls(branch, backbone, networks, config.context.network == "planes", config.augmentation, dtype)
+        module = backbone.module
+        spec = FeatureSpec(patches, module.pooled_size, module.map_size, module.head.out_features, dtype)
+        earlier_branches = config.branches[: config.branches.index(branch)]
+        return cls(
+            branch=branch,
+            backbone=backbone.edited(lambda module: module.compute_in(dtype)),
+            networks=architecture.graphs(branch.members, spec, config.context),
+            first_member=sum(len(earlier.members) for earlier in earlier_branches),
+            keeps_planes=architecture.reads_planes,
+            augmentation=config.augmentation,
+            dtype=jnp.dtype(dtype),
+        )
 
     def origins(self, stride: int) -> Int[np.ndarray, "patch 2"]:
         return patch_origins(self.branch.frame, self.branch.patch, stride, self.branch.keep_aspect)
 
-    def batch_size(self, stride: int, folds: int = 1) -> int:
-        """Images per call outside training. It is fixed, and short batches are padded, so one program serves."""
-        pixels = len(self.origins(stride)) * self.branch.patch**2
-        budget = 224**2 * (6 if devices.platform() == "cpu" else _PATCHES_PER_ACCELERATOR // folds)
-        images = min(max(budget // pixels, 1), 32)
-        if self.keeps_planes and devices.platform() != "cpu":
-            # Two of a planes network's widest maps must fit, and the fused kernels take images in groups.
-            planes = max(len(member.tuples[0]) for member in self.branch.members)
-            room = devices.resident_bytes() // (2 * 64 * planes * self.backbone.map_size * self.dtype.itemsize)
-            images = max(min(images, room) // GROUP, 1) * GROUP
-        return images * jax.device_count()
+    @property
+    def member_numbers(self) -> list[range]:
+        """For each network, the numbers of its members in the whole ensemble."""
+        counts = (network.module.member_count for network in self.networks)
+        bounds = itertools.accumulate(counts, initial=self.first_member)
+        return list(itertools.starmap(range, itertools.pairwise(bounds)))
 
-    def for_device(self, shared: Weights) -> Weights:
-        """The shared weights, with matrices already in the compute type so that no call converts them."""
-        return devices.replicate({name: w.astype(self.dtype) if w.ndim > 1 else w for name, w in shared.items()})
+    def has_frozen_variables(self, variables: Variables) -> bool:
+        """If a fold's own variables do, it cannot share a pass of the frozen part with the other folds."""
+        frozen, _ = self.backbone.split(variables, self.backbone.module.in_frozen_part)
+        return any(frozen)
+
+    def cut(
+        self, pictures: Pictures, stride: int, views: Int[Array, " image"], keys: PRNGKeyArray | None = None
+    ) -> PatchGrid:
+        """The patches of one view of each picture. With a key for each, the augmented views are recoloured."""
+        origins = self.origins(stride)
+
+        def of_picture(picture: Array, view: Array, key: PRNGKeyArray | None) -> Array:
+            return view_patches(picture, origins, self.branch.patch, view, key, self.augmentation)
+
+        return jax.vmap(of_picture)(pictures, views, keys)
+
+    def run_frozen(self, variables: Variables, patches: PatchGrid) -> Activations:
+        backbone = self.backbone.bind(variables)
+        x = backbone.normalise(patches.reshape(-1, *patches.shape[2:]))
+        return backbone.run_frozen(x)
+
+    def run_trained(self, variables: Variables, x: Activations, images: int) -> Features:
+        backbone = self.backbone.bind(variables)
+        maps, pooled = backbone.run_trained(x)
+        planes = jnp.moveaxis(maps, -1, 1).reshape(len(maps), -1) if self.keeps_planes else None
+        features = Features(jnp.concatenate(pooled, axis=-1), planes)
+        return jax.tree.map(lambda rows: backbone.cast(rows).reshape(images, -1, rows.shape[-1]), features)
 
 
-def extract(
-    model: BranchModel,
-    stride: int,
-    shared: Weights,
-    folds: Weights,
-    frames: Frames,
-    views: Int[Array, " image"],
-    keys: PRNGKeyArray | None = None,
-) -> Float[Array, "fold image patch value"]:
-    """Each fold's values for every patch of one view of each image: pooled features, then any planes.
+def extract(model: BranchModel, variables: Variables, pictures: Pictures, view: Int[Array, ""] | int = 0) -> Features:
+    """One backbone's features, `[image, patch, ...]`, for one of the eight turns and mirrors of the pictures.
 
-    `folds` has a leading fold axis. The frozen part runs once, unless each fold has its own statistics in it.
+    >>> import mcua_jax
+    >>> model = mcua_jax.init("demo", classes=3, image_size=(96, 64))
+    >>> variables = Variables(model.params["tiny"]["backbone"], model.batch_stats["tiny"]["backbone"])
+    >>> extract(model.branches["tiny"], variables, jnp.zeros((2, 64, 96, 3))).pooled.shape
+    (2, 6, 32)
     """
-    backbone, origins = model.backbone, model.origins(stride)
-
-    def cut(frame: Array, view: Array, key: PRNGKeyArray | None) -> Array:
-        return view_patches(frame / 255, origins, model.branch.patch, view, key, model.augmentation)
-
-    patches = jax.vmap(cut)(*devices.spread((frames, views, keys)))
-    inputs = backbone.prepare(patches.reshape(-1, *patches.shape[2:]), model.dtype)
-    frozen = None if any(map(backbone.in_frozen_part, folds)) else backbone.run_frozen(shared, inputs)[0]
-
-    def finish(own: Weights) -> Float[Array, "image patch value"]:
-        x: Activations = frozen or backbone.run_frozen(shared | own, inputs)[0]
-        maps, pooled = backbone.run_trained(own, x)[0]
-        planes = [jnp.moveaxis(maps, -1, 1).reshape(len(maps), -1)] if model.keeps_planes else []
-        values = jnp.concatenate([part.astype(model.dtype) for part in (*pooled, *planes)], -1)
-        return values.reshape(*patches.shape[:2], -1)
-
-    return devices.map_folds(finish, folds)
+    patches = model.cut(pictures, model.branch.context_stride, jnp.full(len(pictures), view))
+    x = model.run_frozen(variables, patches)
+    return model.run_trained(variables, x, len(pictures))
 
 
-def to_features(head: Weights, values: Float[Array, "*image patch value"]) -> Features:
-    """Unpacks what `extract` gives for one fold, whose patch head is in `head`."""
-    pooled, planes = jnp.split(values, [len(head["head.weight"])], -1)
-    return Features(pooled, patch_logits(head, pooled), planes)
+def with_patch_logits(head: Tree, features: Features) -> Features:
+    """Adds the logits of one fold's patch head. They are not cached, since folds can share the other features.
+
+    >>> head = {"kernel": jnp.ones((8, 3)), "bias": jnp.zeros(3)}
+    >>> with_patch_logits(head, Features(jnp.ones((2, 6, 8)))).logits.shape
+    (2, 6, 3)
+    """
+    return features._replace(logits=patch_logits(head, features.pooled))
 
 
 def member_logits(
-    net: Net[ContextNetwork],
-    head: Weights,
-    weights: Weights,
-    draws: Draws,
-    values: Float[Array, "view image patch value"],
+    network: Graph[ContextNetwork], head: Tree, variables: Variables, draws: Draws, features: Features, views: int
 ) -> Float[Array, "image member sample class"]:
-    """One fold's logits for the members in `net`, averaged over the views."""
-    features = to_features(head, devices.spread(values.reshape(-1, *values.shape[2:])))
-    logits = sample_logits(net, weights, draws, features)
-    return logits.reshape(*values.shape[:2], *logits.shape[1:]).mean(0)
+    """The logits of one network's members, averaged over views. `features` lists the images view by view.
 
-
-def vote_logits(head: Weights, values: Float[Array, "view image patch value"]) -> Float[Array, "image vote class"]:
-    """One fold's logits for each patch of each view."""
-    logits = to_features(head, values).logits.swapaxes(0, 1)
-    return logits.reshape(len(logits), -1, logits.shape[-1])
-
-
-def head_of(weights: Weights) -> Weights:
-    return {name: value for name, value in weights.items() if name.startswith("head.")}
+    >>> import mcua_jax
+    >>> model = mcua_jax.init("demo", classes=3, image_size=(96, 64))
+    >>> (network,) = model.branches["tiny"].networks
+    >>> head, variables = model.params["tiny"]["backbone"]["head"], Variables.of(network.init(jax.random.key(0)))
+    >>> member_logits(network, head, variables, Draws(), Features(jnp.ones((10, 6, 32))), views=2).shape
+    (5, 4, 1, 3)
+    """
+    logits = sample_logits(network, variables, draws, with_patch_logits(head, features))
+    return logits.reshape(views, -1, *logits.shape[1:]).mean(axis=0)

@@ -1,144 +1,126 @@
-"""Layers with PyTorch's arithmetic and names, channels last. Each computes in the type of its input."""
+"""The few layers that the networks share. Feature maps have their channels last."""
 
-import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from mcua_jax.models import fused
-from mcua_jax.models.fused import Pending
-from mcua_jax.models.kernels import add_bias, convolve
-from mcua_jax.models.net import parameter, statistic
-from mcua_jax.models.shapes import Affine, Maps, Sums, Vector
+Maps = Float[Array, "batch height width channel"]
+_HE_NORMAL = nnx.initializers.variance_scaling(2, "fan_in", "normal")
 
 
-class Mode(NamedTuple):
-    """`batch_statistics` normalises by the batch and moves the running statistics. `frozen` promises no gradient."""
+def conv(inputs: int, outputs: int, side: int, stride: int = 1, bias: bool = False, *, rngs: nnx.Rngs) -> nnx.Conv:
+    """A square convolution. Its padding is explicit, because `SAME` pads a strided one on other sides than PyTorch.
 
-    batch_statistics: bool = False
-    frozen: bool = False
-
-    @property
-    def trains(self) -> bool:
-        return self.batch_statistics and not self.frozen
-
-
-class Dense(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, deviation: float | None = None) -> None:
-        """Normal weights of this `deviation` and no offset, or else both uniform in +-1 / sqrt(inputs)."""
-        bound = inputs**-0.5 if deviation is None else 0
-        self.weight = parameter(inputs, outputs, normal=deviation or 0, uniform=bound)
-        self.bias = parameter(outputs, uniform=bound)
-
-    def __call__(self, x: Float[Array, "*batch inputs"], gelu: bool = False) -> Float[Array, "*batch outputs"]:
-        return fused.dense(x, self.weight[...], self.bias[...], gelu=gelu)
-
-    def added_to(self, skip: Array, x: Array, scale: Vector | None) -> Float[Array, "*batch outputs"]:
-        """`skip + scale * self(x)`. Scaling the weights is less work than scaling the result."""
-        factor = 1 if scale is None else scale[...]
-        return fused.dense(x, self._weight_to_scale() * factor, self.bias[...] * factor, skip)
-
-    def after(self, norm: "LayerNorm", x: Array, mode: Mode, gelu: bool = False) -> Float[Array, "*batch outputs"]:
-        """`self(norm(x))`. Moved into the weights, the norm's scale and shift get gradients with no pass over `x`."""
-        if not mode.trains:
-            return self(norm(x), gelu)
-        weight = self._weight_to_scale()
-        bias = self.bias[...] + (norm.bias[...][:, None] * weight).sum(0)
-        return fused.dense(
-            standardise(x, norm.epsilon).astype(x.dtype), norm.weight[...][:, None] * weight, bias, gelu=gelu
-        )
-
-    def _weight_to_scale(self) -> Float[Array, "inputs outputs"]:
-        """Without the barrier, XLA fuses the optimiser's update into the scale's gradient, ten times as slowly."""
-        return jax.lax.optimization_barrier(self.weight[...])
+    >>> conv(3, 8, 3, stride=2, rngs=nnx.Rngs(0))(jnp.ones((1, 10, 10, 3))).shape
+    (1, 5, 5, 8)
+    """
+    padding = 0 if side == stride else side // 2
+    return nnx.Conv(
+        inputs, outputs, (side, side), stride, padding=padding, use_bias=bias, kernel_init=_HE_NORMAL, rngs=rngs
+    )
 
 
-class Conv(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, side: int, stride: int = 1, bias: bool = False) -> None:
-        self.weight = parameter(side, side, inputs, outputs, normal=math.sqrt(2 / (side * side * inputs)))
-        self.bias, self.stride = parameter(outputs) if bias else None, stride
+class BatchNorm(nnx.BatchNorm):
+    """Flax's batch norm, with PyTorch's momentum and its unbiased running variance."""
 
-    def __call__(self, x: Maps) -> Maps:
-        return add_bias(convolve(x, self.weight[...], self.stride), None if self.bias is None else self.bias[...])
+    def __init__(self, channels: int, *, rngs: nnx.Rngs) -> None:
+        super().__init__(channels, momentum=0.9, rngs=rngs)
 
-
-class BatchNorm(nnx.Module):
-    def __init__(self, channels: int) -> None:
-        self.weight, self.bias = parameter(channels, value=1), parameter(channels)
-        self.running_mean, self.running_var = statistic(channels), statistic(channels, value=1)
-
-    def affine(self, sums: Sums | None, maps: Maps, offset: Array | float = 0) -> Affine:
-        """What normalises `maps + offset`: by their `sums`, which move the running statistics, or else by those."""
-        if sums is None:
-            mean, variance = self.running_mean[...] - offset, self.running_var[...]
-        else:
-            count = math.prod(maps.shape[:-1])
-            mean, mean_square = sums / count
-            variance = jnp.maximum(mean_square - mean**2, 0)
-            self.running_mean[...] = 0.9 * self.running_mean[...] + 0.1 * (mean + offset)
-            self.running_var[...] = 0.9 * self.running_var[...] + 0.1 * variance * (count / max(count - 1, 1))
-        scale = self.weight[...] * jax.lax.rsqrt(variance + 1e-5)
-        return jnp.stack([scale, self.bias[...] - mean * scale])
-
-
-def convolve_and_normalise(
-    conv: Conv, norm: BatchNorm, x: Pending, mode: Mode, skip: Maps | None = None, rectify: bool = True
-) -> Pending:
-    """Then adds `skip` and rectifies. With batch statistics, the next convolution is left to do what it can."""
-    operands, bias = (x, conv.weight[...], conv.stride), 0 if conv.bias is None else conv.bias[...]
-    settles = skip is not None or not rectify
-    sums = fused.cheap_sums(*operands) if mode.batch_statistics and mode.frozen and settles else None
-    if sums is not None or not mode.batch_statistics:
-        return Pending(fused.convolve(*operands, norm.affine(sums, x.maps, bias), skip, rectify))
-    y, sums = fused.convolve_with_sums(*operands)
-    result = Pending(y, norm.affine(sums, y, bias))
-    return Pending(result.settle(skip, rectify)) if settles else result
-
-
-def standardise(x: Float[Array, "*batch channel"], epsilon: float = 1e-6) -> Float[Array, "*batch channel"]:
-    """Zero mean and unit variance along the last axis, in float32."""
-    centred = x.astype(jnp.float32) - x.mean(-1, jnp.float32, keepdims=True)
-    return centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon)
-
-
-class LayerNorm(nnx.Module):
-    def __init__(self, channels: int, epsilon: float) -> None:
-        self.weight, self.bias, self.epsilon = parameter(channels, value=1), parameter(channels), epsilon
-
-    def __call__(self, x: Float[Array, "*batch channel"]) -> Float[Array, "*batch channel"]:
-        return (standardise(x, self.epsilon) * self.weight[...] + self.bias[...]).astype(x.dtype)
+    def __call__(self, x: Maps) -> Maps:  # type: ignore[override]
+        decayed_var = self.momentum * self.var[...]
+        y = super().__call__(x)
+        if not self.use_running_average:
+            count = x.size // self.num_features
+            self.var[...] += (self.var[...] - decayed_var) / max(count - 1, 1)
+        return y
 
 
 class ConvUnit(nnx.Module):
-    """Convolution, batch norm, ReLU."""
+    """Convolution, batch norm and ReLU."""
 
-    def __init__(self, inputs: int, outputs: int, side: int, stride: int = 1, bias: bool = False) -> None:
-        self.conv, self.norm = Conv(inputs, outputs, side, stride, bias), BatchNorm(outputs)
+    def __init__(
+        self, inputs: int, outputs: int, side: int, stride: int = 1, bias: bool = False, *, rngs: nnx.Rngs
+    ) -> None:
+        self.conv = conv(inputs, outputs, side, stride, bias, rngs=rngs)
+        self.norm = BatchNorm(outputs, rngs=rngs)
 
-    def follow(self, x: Pending, mode: Mode, skip: Maps | None = None, rectify: bool = True) -> Pending:
-        return convolve_and_normalise(self.conv, self.norm, x, mode, skip, rectify)
-
-    def __call__(self, x: Maps, mode: Mode) -> Maps:
-        return self.follow(Pending(x), mode).settle()
+    def __call__(self, x: Maps) -> Maps:
+        return nnx.relu(self.norm(self.conv(x)))
 
 
-class Block(nnx.Module):
-    """Layers in a row: the unit by which a backbone is frozen or trained, and whose output can be pooled."""
+class Block(nnx.Sequential):
+    """Layers in a row. A backbone is frozen or trained block by block, and any block's output can be pooled.
 
-    def __init__(self, *layers: nnx.Module) -> None:
-        self.layers = nnx.List(layers)
+    >>> rngs = nnx.Rngs(0)
+    >>> block = Block(nnx.Conv(3, 8, (3, 3), rngs=rngs), nnx.relu, nnx.Dropout(0.1, rngs=rngs))
+    >>> block.pool(block(jnp.ones((2, 16, 16, 3)))).shape
+    (2, 8)
+    """
 
-    def __call__(self, x: Array, mode: Mode) -> Array:
-        y = Pending(x)
-        for layer in self.layers:
-            y = layer.follow(y, mode) if type(layer) is ConvUnit else Pending(layer(y.settle(), mode))
-        return y.settle()
+    # A subclass may have any layers, and take `rngs` or not.
+    layers: Any
+    __call__: Callable[..., Array]
 
-    def pool(self, x: Array) -> Float[Array, "batch feature"]:
-        return x.mean((1, 2), jnp.float32)
+    def pool(self, x: Float[Array, "batch *place channel"]) -> Float[Array, "batch feature"]:
+        """The features that the heads read: by default, each channel's mean."""
+        places = tuple(range(1, x.ndim - 1))
+        return at_least_float32(x).mean(places)
 
     def as_maps(self, x: Array) -> Maps:
-        return x
+        """The output in the form that `explain` draws."""
+        return x if x.ndim == 4 else x.reshape(len(x), 1, -1, x.shape[-1])
+
+
+class Standardise(nnx.Module):
+    """Centres and scales pooled features. Training sets the statistics from the fold's training images."""
+
+    def __init__(self, features: int) -> None:
+        self.mean = nnx.BatchStat(jnp.zeros(features, jnp.float32))
+        self.std = nnx.BatchStat(jnp.ones(features, jnp.float32))
+
+    def __call__(self, pooled: Float[Array, "*batch feature"]) -> Float[Array, "*batch feature"]:
+        return (pooled - self.mean[...]) / self.std[...]
+
+
+def at_least_float32(x: Array) -> Array:
+    """Widens bfloat16, and leaves float64 as it is.
+
+    >>> at_least_float32(jnp.ones(1, jnp.bfloat16)).dtype
+    dtype('float32')
+    """
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def set_compute_dtype(module: nnx.Module, dtype: DTypeLike) -> None:
+    """Makes the module's convolutions and dense layers compute in bfloat16, or else in the full type of their inputs.
+
+    >>> layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    >>> set_compute_dtype(layer, jnp.bfloat16)
+    >>> layer(jnp.ones(2)).dtype
+    dtype(bfloat16)
+    """
+    if dtype == jnp.bfloat16:
+        module.set_attributes(nnx.Conv, nnx.Linear, dtype=jnp.bfloat16, raise_if_not_found=False)
+    else:
+        # By default an accelerator rounds float32 operands to 16 or 19 bits.
+        module.set_attributes(precision="highest", raise_if_not_found=False)
+
+
+def call_with_key(module: nnx.Module, x: Any, key: PRNGKeyArray | None) -> Any:
+    """Calls a module with all its randomness taken from `key`, whether it holds random streams or takes `rngs`.
+
+    >>> dropout, key = nnx.Dropout(0.5, rngs=nnx.Rngs(0)), jax.random.key(1)
+    >>> bool((call_with_key(dropout, jnp.ones(9), key) == call_with_key(dropout, jnp.ones(9), key)).all())
+    True
+    """
+    rngs = nnx.Rngs(jax.random.key(0) if key is None else key)
+    tags = {node.tag for _, node in nnx.iter_graph(module) if isinstance(node, nnx.RngStream)}
+    stream_keys: dict[str, Any] = {tag: rngs() for tag in sorted(tags)}
+    nnx.reseed(module, **stream_keys)
+    # `Sequential` passes `rngs` only to a module that takes it.
+    return nnx.Sequential(module)(x, rngs=rngs)

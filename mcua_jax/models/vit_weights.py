@@ -28,7 +28,7 @@ KEY_MAP = (
     (r"^layernorm\.", "norm."),
     # both, to ours; `adapt` numbers the blocks
     (r"\.(ls|layer_scale)(\d)\.(gamma|lambda1)$", r".scale\2"),
-    (r"\.(attn|mlp)\.", "."),
+    (r"\.attn\.", ".attention."),
     (r"^patch_embed\.proj\.", "0.project."),
 )
 # timm's config names an architecture and not its head count, which no tensor's shape gives either.
@@ -44,7 +44,7 @@ def describe(pretrained: Pretrained | None) -> Spec:
     if pretrained is None:
         return dict(DINOV2_SMALL)
     config, tensors = pretrained.config, rename(pretrained.tensors, KEY_MAP, IGNORED)
-    needed = ("0.project.weight", "cls_token", "pos_embed", "blocks.0.fc1.weight", "blocks.0.fc2.weight")
+    needed = ("0.project.weight", "cls_token", "pos_embed", "blocks.0.mlp.fc1.weight", "blocks.0.mlp.fc2.weight")
     if missing := [name for name in needed if name not in tensors]:
         raise UserError(f"{pretrained.name} is not a ViT that we know: it has no {missing[0]}. Check the architecture.")
     if config.get("hidden_act", "gelu") != "gelu" and not config.get("use_swiglu_ffn"):
@@ -53,9 +53,10 @@ def describe(pretrained: Pretrained | None) -> Spec:
         )
     width, _, cell, _ = tensors["0.project.weight"].shape
     heads = config.get("num_attention_heads") or config.get("model_args", {}).get("num_heads")
-    if not (heads := heads or _HEADS_BY_WIDTH.get(width)):
+    heads = heads or _HEADS_BY_WIDTH.get(width)
+    if not heads:
         raise UserError(f"{pretrained.name} does not state its head count. Add num_attention_heads to its config.json.")
-    hidden = tensors["blocks.0.fc2.weight"].shape[1]
+    hidden = tensors["blocks.0.mlp.fc2.weight"].shape[1]
     return {
         "width": width,
         "depth": sum(name.endswith(".fc1.weight") for name in tensors),
@@ -63,7 +64,7 @@ def describe(pretrained: Pretrained | None) -> Spec:
         "hidden": hidden,
         "cell": cell,
         "registers": tensors["reg_token"].shape[1] if "reg_token" in tensors else 0,
-        "gated": len(tensors["blocks.0.fc1.weight"]) == 2 * hidden,
+        "gated": len(tensors["blocks.0.mlp.fc1.weight"]) == 2 * hidden,
         "layer_scale": "blocks.0.scale1" in tensors,
         "epsilon": config.get("layer_norm_eps", 1e-6),
         "antialias": config.get("model_type") not in ("vit", "dinov2"),
@@ -82,9 +83,11 @@ def adapt(tensors: Tensors, spec: Spec, patch: int) -> Tensors:
     # The grid's positions may follow those of no prefix token, of the class token, or of the registers too.
     extra = positions.shape[1] - math.isqrt(positions.shape[1]) ** 2
     prefix[:, :extra] += positions[:, :extra]
-    old, new = math.isqrt(positions.shape[1]), patch // spec["cell"]
+    old = math.isqrt(positions.shape[1])
+    new = patch // spec["cell"]
     resample = _bicubic(old, new, spec["antialias"])
-    grid = np.einsum("ai,bj,ijc->abc", resample, resample, positions[0, extra:].reshape(old, old, -1), optimize=True)
+    grid = positions[0, extra:].reshape(old, old, -1)
+    grid = np.einsum("ai,bj,ijc->abc", resample, resample, grid, optimize=True)
     tensors |= {"0.prefix": prefix, "0.positions": grid.reshape(1, new * new, -1).astype(np.float32)}
     return {_numbered(name, spec["depth"]): tensor for name, tensor in tensors.items()}
 

@@ -6,7 +6,11 @@ from mcua_jax.data.sources import Source, open_source
 
 
 def audit(data: Source, magnification: str = "40") -> Audit:
-    """Counts, sizes, blank images, duplicates, conflicting labels, and leaks across a given split."""
+    """Counts, sizes, blank images, duplicates, conflicting labels, and leaks across a given split.
+
+    >>> audit("images").images
+    {'crowded': 12, 'glandular': 12, 'sparse': 12}
+    """
     dataset = open_source(data, magnification)
     sizes = read_sizes(dataset.examples)
     with scanned(dataset.examples) as scan:

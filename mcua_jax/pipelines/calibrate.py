@@ -9,7 +9,7 @@ from mcua_jax.data.folds import group_images
 from mcua_jax.data.sources import Source
 from mcua_jax.errors import UserError
 from mcua_jax.evaluation import metrics
-from mcua_jax.evaluation.judge import Rule, Verdicts
+from mcua_jax.evaluation.rule import Rule
 from mcua_jax.files import PathLike, write_json
 from mcua_jax.pipelines.classifier import calibration_file
 from mcua_jax.pipelines.new_data import open_unseen, score_unseen
@@ -45,22 +45,30 @@ def calibrate(
     """Certifies the threshold with the most coverage whose error among answered images stays under `max_error`.
 
     `predict` uses it from then on. `independent` states that images with no patient id are from different patients.
+
+    >>> result = calibrate("runs/demo", "images", max_error=0.01, independent=True)
+    >>> result.threshold is None, result.patients  # too few for so strict a bound
+    (True, 36)
     """
     for flag, value in (("max_error", max_error), ("confidence", confidence)):
         if not 0 < value < 1:
             raise UserError(f"--{flag}={value} must be a fraction between 0 and 1.")
     run = Run.open(workdir)
-    rule, dataset = Rule.of(run.config.gate), open_unseen(run, data)
-    if (unknown := sum(not example.patient for example in dataset.examples)) and not independent:
+    rule = Rule.of(run.config.gate)
+    dataset = open_unseen(run, data)
+    unknown = sum(not example.patient for example in dataset.examples)
+    if unknown and not independent:
         raise UserError(
             f"{unknown} images have no patient id, and one patient's images are not independent evidence.\n"
             "Give a manifest with a patient column, or pass --independent if each is from a different patient."
         )
     scored = score_unseen(run, dataset, remedy="Calibration needs images and patients that training never saw.")
-    images, fitted = scored.images, scored.verdicts(rule)
-    held_out = scored.judge.votes(rule)[0].uncertainty
-    thresholds = np.unique([referral_threshold(held_out, share) for share in _CANDIDATE_REFERRALS])
-    outcomes = [Verdicts(fitted.votes, threshold, fitted.quality).decisions for threshold in thresholds]
+    assert scored.held_out is not None
+    held_out_votes, _ = scored.held_out.votes(rule)
+    thresholds = np.unique([referral_threshold(held_out_votes.uncertainty, share) for share in _CANDIDATE_REFERRALS])
+    images = scored.images
+    decisions = scored.decide(rule)
+    outcomes = [decisions.votes.decide(threshold, decisions.quality) for threshold in thresholds]
     answered = np.stack([outcome.answered for outcome in outcomes])
     wrong = np.stack([outcome.classes != images.labels for outcome in outcomes])
     patients = group_images(images.patients.tolist(), duplicate_pairs(images.sketches, images.digests))
@@ -68,7 +76,8 @@ def calibrate(
     facts = max_error, confidence, len(np.unique(patients)), len(patients), scored.data.fingerprint
     if index is None:
         return Calibration(*facts, more_patients=more)
-    error, referred = metrics.share(wrong[index][answered[index]]), metrics.abstain(answered[index])
+    error = metrics.share(wrong[index][answered[index]])
+    referred = metrics.abstain(answered[index])
     result = Calibration(*facts, float(thresholds[index]), error, referred)
     write_json(calibration_file(run), vars(result))
     return result

@@ -1,60 +1,84 @@
-"""A finished run's fold models, restored from their checkpoints."""
+"""A finished run's fold models, restored from their checkpoints: frames in, logits out."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from operator import itemgetter
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import UInt8
 
-from mcua_jax import devices
+from mcua_jax import devices, kernels
+from mcua_jax.config import Branch
 from mcua_jax.data.scan import Framing, framing
-from mcua_jax.models.backbone import build_backbone
-from mcua_jax.models.branch import BranchModel, extract
-from mcua_jax.models.net import Weights
-from mcua_jax.run import Logits, Run, reading
-from mcua_jax.training import checkpoints
-from mcua_jax.training.features import padded
-from mcua_jax.training.scoring import FoldWeights, Values, score_fold
+from mcua_jax.kernels import onednn
+from mcua_jax.kernels.batching import inference_batch_size
+from mcua_jax.models.branch import BranchModel
+from mcua_jax.models.context import Features
+from mcua_jax.run import MEMBER_AXIS, MODEL_AXIS, Logits, Run
+from mcua_jax.training import storage
+from mcua_jax.training.batches import padded, to_devices
+from mcua_jax.training.features import extract_folds
+from mcua_jax.training.scoring import score_batch
+from mcua_jax.training.storage import Backbones, FoldMembers
 
 FrameBatch = UInt8[np.ndarray, "image height width 3"]
 _MEMORY_REMEDY = "Free the device, or set JAX_PLATFORMS=cpu"
+# The kernels are chosen as if for this many images. The real count would make a result depend on its companions.
+_USUAL_JOB_IMAGES = 20
 
 
 @dataclass(frozen=True)
 class TrainedBranch:
-    """`own` has the folds' backbone weights along a leading axis."""
+    """One branch of every fold model, on the devices."""
 
     model: BranchModel
-    shared: Weights
-    own: Weights
-    folds: list[FoldWeights]
+    backbones: Backbones
+    folds: list[FoldMembers]
 
-    def values(self, frames: FrameBatch, views: int, stride: int) -> list[Values]:
-        """What `extract` gives for each fold, with the views along the first axis."""
-        run_view = devices.jit(extract, 2)
-        on_device = devices.replicate(frames)
+    @classmethod
+    def load(cls, run: Run, branch: Branch, samplers: Sequence[str]) -> "TrainedBranch":
+        model = kernels.build_branch(run.config, branch, storage.restore_graph(run, branch))
+        shared, by_fold = storage.restore_backbones(run, model)
+        backbones = Backbones(to_devices(shared, model.dtype), devices.replicate(by_fold))
+        folds = [storage.restore_members(run, model, fold, samplers) for fold in range(run.config.folds)]
+        return cls(model, backbones, devices.replicate(folds))
+
+    def features(self, frames: FrameBatch, views: int, stride: int) -> list[Features]:
+        """Each fold's, with the images listed view by view."""
+        replicated = devices.replicated()
+        extract = jax.jit(extract_folds, static_argnames=("model", "stride", "mesh"), out_shardings=replicated)
+        on_devices = devices.replicate(frames)
         by_view = [
-            run_view(self.model, stride, self.shared, self.own, on_device, np.full(len(frames), v))
-            for v in range(views)
+            extract(self.model, stride, self.backbones, on_devices, np.full(len(frames), view), mesh=devices.mesh())
+            for view in range(views)
         ]
-        return devices.jit(_by_fold)(by_view)
+        return jax.jit(_by_fold, out_shardings=replicated)(by_view)
 
-    def score(self, frames: FrameBatch, views: int, samplers: Sequence[str], votes: bool = False) -> list[Logits]:
-        """Each fold's logits, which the device may still be computing."""
+    def score(self, frames: FrameBatch, views: int, votes: bool = False) -> list[Logits]:
+        """Each fold's logits, which the device may still be computing. `votes` adds the patch logits."""
         branch = self.model.branch
-        values = voting = self.values(frames, views, branch.context_stride)
+        features = voting_features = self.features(frames, views, branch.context_stride)
         if votes and branch.vote_stride != branch.context_stride:
-            voting = self.values(frames, views, branch.vote_stride)
+            voting_features = self.features(frames, views, branch.vote_stride)
         return [
-            score_fold(self.model, weights, samplers, values[fold], voting[fold] if votes else None)
-            for fold, weights in enumerate(self.folds)
+            score_batch(self.model, members, views, features[fold], voting_features[fold] if votes else None)
+            for fold, members in enumerate(self.folds)
         ]
 
+    @property
+    def pixels_per_view(self) -> int:
+        """How many pixels the folds' backbones read for one view of one image."""
+        model = self.model
+        passes = 1 if model.backbone.module.is_frozen else len(self.folds)
+        return passes * len(model.origins(model.branch.context_stride)) * model.branch.patch**2
 
-def _by_fold(by_view: list[Float[Array, "fold image patch value"]]) -> list[Values]:
-    return list(jnp.stack(by_view, 1))
+
+def _by_fold(by_view: list[Features]) -> list[Features]:
+    joined = jax.tree.map(lambda *views: jnp.concatenate(views, axis=1), *by_view)
+    return [jax.tree.map(itemgetter(fold), joined) for fold in range(len(joined.pooled))]
 
 
 @dataclass(frozen=True)
@@ -64,43 +88,38 @@ class Ensemble:
 
     @classmethod
     @devices.out_of_memory_remedy(_MEMORY_REMEDY)
-    def load(cls, run: Run) -> "Ensemble":
-        devices.configure()
-        branches = []
-        for branch in run.config.branches:
-            with reading(file := run.checkpoint(branch.name, "backbone.json")):
-                backbone = build_backbone(branch, json.loads(file.read_bytes()), len(run.classes))
-            model = BranchModel.of(run.config, branch, backbone, len(run.classes))
-            stored = checkpoints.load(run.checkpoint(branch.name, "backbone"))
-            folds = [FoldWeights.load(run, model, fold) for fold in range(run.config.folds)]
-            branches.append(
-                TrainedBranch(model, model.for_device(stored["shared"]), devices.replicate(stored["folds"]), folds)
-            )
-        return cls(run, branches)
+    def load(cls, run: Run, samplers: Sequence[str]) -> "Ensemble":
+        return cls(run, [TrainedBranch.load(run, branch, samplers) for branch in run.config.branches])
 
     @property
     def batch_size(self) -> int:
         """Every call is padded to this many images, so that an image's result never depends on the others."""
-        folds = self.run.config.folds
-        return min(branch.model.batch_size(branch.model.branch.context_stride, folds) for branch in self.branches)
+        models = (branch.model for branch in self.branches)
+        return min(inference_batch_size(model, model.branch.context_stride, self.run.config.folds) for model in models)
+
+    def _kernels(self) -> AbstractContextManager[None]:
+        pixels_per_image = self.run.config.test_views * sum(branch.pixels_per_view for branch in self.branches)
+        return onednn.for_job(_USUAL_JOB_IMAGES * pixels_per_image)
 
     @devices.out_of_memory_remedy(_MEMORY_REMEDY)
-    def start(
-        self, frames: Mapping[Framing, FrameBatch], samplers: Sequence[str], votes: bool = False
-    ) -> Callable[[], Logits]:
+    def start(self, frames: Mapping[Framing, FrameBatch], votes: bool = False) -> Callable[[], Logits]:
         """Sets the device to work on any number of images. The result waits for every fold model's logits."""
-        count, size, views = len(next(iter(frames.values()))), self.batch_size, self.run.config.test_views
+        count = len(next(iter(frames.values())))
+        size = self.batch_size
 
         def score(branch: TrainedBranch, first: int) -> list[Logits]:
             batch = frames[framing(branch.model.branch)][first : first + size]
-            return branch.score(padded(batch, size), views, samplers, votes)
+            return branch.score(padded(batch, size), self.run.config.test_views, votes)
 
-        started = [[score(branch, first) for branch in self.branches] for first in range(0, count, size)]
+        with self._kernels():
+            started = [[score(branch, first) for branch in self.branches] for first in range(0, count, size)]
 
         @devices.out_of_memory_remedy(_MEMORY_REMEDY)
         def wait() -> Logits:
-            return Logits.join([Logits.join([Logits.join(folds, 1) for folds in batch], 2) for batch in started])[
-                :count
-            ]
+            batches = []
+            for by_branch in started:
+                branches = [Logits.join(by_fold, MODEL_AXIS) for by_fold in by_branch]
+                batches.append(Logits.join(branches, MEMBER_AXIS))
+            return Logits.join(batches)[:count]
 
         return wait

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from mcua_jax.data.sources import Source
 from mcua_jax.errors import UserError
-from mcua_jax.evaluation.judge import Rule, check_threshold
 from mcua_jax.evaluation.predictions import columns, predictions
 from mcua_jax.evaluation.report import render_report
+from mcua_jax.evaluation.rule import Rule, check_threshold
 from mcua_jax.evaluation.scored import ScoredSet
 from mcua_jax.evaluation.summary import Metrics, headline_blocks, summarise
 from mcua_jax.files import PathLike, write_csv, write_json, write_text
@@ -41,6 +41,10 @@ def evaluate(
     """Recomputes a run's results from its saved logits, or scores `data` with its checkpoints.
 
     With other data, another threshold or another rule, the results go under `evaluations/` and the run's own stay.
+
+    >>> metrics = evaluate("runs/demo", score="entropy").metrics
+    >>> metrics["gate"]["score"], metrics["data"]["images"]
+    ('entropy', 240)
     """
     run = Run.open(workdir)
     rule = Rule.of(run.config.gate, sampler, score, combiner)
@@ -60,19 +64,19 @@ def evaluate(
         variant = [scored.data.name[:40], scored.data.fingerprint[:8], *variant]
     folder = run.folder / "evaluations" / re.sub(r"[^\w.-]", "_", "-".join(variant)) if variant else run.folder
 
-    verdicts = scored.verdicts(rule, threshold)
-    metrics = summarise(scored, rule, verdicts, threshold is not None)
-    own = {"run": run.folder.name, "static": metrics["static"], "selective": metrics["selective"]}
-    metrics["comparison"] = [own, *others] if others else []
+    decisions = scored.decide(rule, threshold)
+    metrics = summarise(scored, rule, decisions, threshold is not None)
+    own_row = {"run": run.folder.name, "static": metrics["static"], "selective": metrics["selective"]}
+    metrics["comparison"] = [own_row, *others] if others else []
     stamp = {"warning": "leaking split"} if scored.data.leaks else {}
-    rows = zip(scored.images.identities(run.classes), predictions(verdicts, run.classes), strict=True)
+    rows = zip(scored.images.identities(run.classes), predictions(decisions, run.classes), strict=True)
     write_csv(
         folder / "predictions.csv",
         [*IDENTITY_COLUMNS, *columns(run.classes), *stamp],
         ([*identity, *prediction.cells(run.classes), *stamp.values()] for identity, prediction in rows),
     )
     write_json(folder / "metrics.json", metrics)
-    write_text(folder / "report.html", render_report(metrics, scored, verdicts))
+    write_text(folder / "report.html", render_report(metrics, scored, decisions))
     if data is not None:
         write_arrays(folder / "logits.npz", scored.logits.flat())
     return Evaluation(metrics, folder)
@@ -85,4 +89,4 @@ def _comparison_row(run: Run, other: Run) -> Metrics:
             "Compare runs with the same data, seed, folds and split."
         )
     scored = ScoredSet.of_run(other)
-    return {"run": other.folder.name} | headline_blocks(scored.images, scored.verdicts(Rule.of(other.config.gate)))
+    return {"run": other.folder.name} | headline_blocks(scored.images, scored.decide(Rule.of(other.config.gate)))

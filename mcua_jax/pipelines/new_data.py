@@ -10,7 +10,6 @@ from mcua_jax.data.folds import TEST
 from mcua_jax.data.leaks import find_leaks, refuse_leaks
 from mcua_jax.data.scan import note_other_shapes, read_sizes, scanned
 from mcua_jax.data.sources import Source, open_source
-from mcua_jax.evaluation.judge import Judge
 from mcua_jax.evaluation.scored import ScoredSet
 from mcua_jax.pipelines.ensemble import Ensemble
 from mcua_jax.progress import log, one_behind, progress
@@ -29,18 +28,19 @@ def open_unseen(run: Run, data: Source) -> Dataset:
 
 def score_unseen(run: Run, dataset: Dataset, allow_leaks: bool = False, remedy: str | None = None) -> ScoredSet:
     """Refuses training images and training patients, before any model runs."""
-    judge, count = Judge(run), len(dataset.examples)
+    held_out = ScoredSet.held_out_of(run)
+    count = len(dataset.examples)
     note_other_shapes(read_sizes(dataset.examples), run.config.branches, run.image_size)
     with scanned(dataset.examples, run.config.branches) as scan:
         images = Images.of(dataset, run.classes, np.full(count, TEST), scan)
-        both = Images(*map(np.concatenate, zip(vars(judge.images).values(), vars(images).values(), strict=True)))
+        both = held_out.images + images
         copies = duplicate_pairs(both.sketches, both.digests)
         leaks = find_leaks(both.paths.tolist(), both.patients.tolist(), copies, both.folds == TEST)
         refuse_leaks(leaks, allow_leaks, remedy)
-        ensemble = Ensemble.load(run)
+        ensemble = Ensemble.load(run, run.config.gate.samplers)
         batches = np.split(np.arange(count), range(ensemble.batch_size, count, ensemble.batch_size))
         frames = ({key: table.take(rows) for key, table in scan.frames.items()} for rows in batches)
-        started = one_behind(ensemble.start(batch, run.config.gate.samplers, votes=True) for batch in frames)
+        started = one_behind(ensemble.start(batch, votes=True) for batch in frames)
         parts = [wait() for wait in progress(started, "Scoring", len(batches))]
     provenance = Provenance(dataset.name, images.fingerprint(), "given", dataset.synthetic, leaks)
-    return ScoredSet(judge, images, Logits.join(parts), provenance, scan.thumbnails.__getitem__, new=True)
+    return ScoredSet(run, images, Logits.join(parts), provenance, scan.thumbnails.__getitem__, held_out)

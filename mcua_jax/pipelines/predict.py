@@ -1,11 +1,13 @@
 """`mcua predict`."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
+from mcua_jax.data.dataset import ImageSource
 from mcua_jax.data.folders import find_images
 from mcua_jax.data.images import UnreadableImage, decode
+from mcua_jax.data.memory import ImageBatch, as_sources, name_of
 from mcua_jax.data.scan import note_other_shapes
 from mcua_jax.errors import UserError
 from mcua_jax.evaluation.predictions import Prediction, columns
@@ -15,53 +17,68 @@ from mcua_jax.progress import progress, read_ahead
 from mcua_jax.run import Run
 
 
-def list_inputs(inputs: PathLike | Sequence[PathLike]) -> list[Path]:
-    """The named files and the images in the named folders, each once."""
-    paths = [Path(name).expanduser() for name in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
-    if not paths:
+def list_inputs(inputs: ImageBatch) -> dict[Path | int, ImageSource]:
+    """The named files and the images in the named folders, each once by its path, and other images by position."""
+    sources = as_sources(inputs)
+    if not sources:
         raise UserError("Name at least one image or folder after the flags.")
-    if missing := [path for path in paths if not path.exists()]:
-        raise UserError(f"{missing[0]} does not exist. Check the path.")
-    return list(dict.fromkeys(file for path in paths for file in (find_images(path) if path.is_dir() else [path])))
+    listed: dict[Path | int, ImageSource] = {}
+    for number, source in enumerate(sources):
+        if not isinstance(source, Path):
+            listed[number] = source
+        elif not source.exists():
+            raise UserError(f"{source} does not exist. Check the path.")
+        else:
+            files = find_images(source) if source.is_dir() else [source]
+            listed |= {file: file for file in files}
+    return listed
 
 
 def predict(
-    workdir: PathLike,
-    inputs: PathLike | Sequence[PathLike],
-    out: PathLike | None = None,
-    threshold: float | None = None,
-) -> dict[Path, Prediction]:
-    """Classifies or refers each image, and writes the table to `out` if given. An unreadable file gets a row too."""
-    run, files = Run.open(workdir), list_inputs(inputs)
-    header = ["path", *columns(run.classes)]
+    workdir: PathLike, inputs: ImageBatch, out: PathLike | None = None, threshold: float | None = None
+) -> dict[Path | int, Prediction]:
+    """Classifies or refers each image, and writes the table to `out` if given. An unreadable file gets a row too.
+
+    `inputs` are files, folders, PIL images or uint8 arrays `[height, width, 3]`, or one array of several images.
+    A file's result is under its path, and any other image's under its position in `inputs`.
+
+    >>> import numpy as np
+    >>> results = predict("runs/demo", ["images/sparse/0.png", np.full((64, 96, 3), 255, np.uint8)])
+    >>> results[Path("images/sparse/0.png")].best_guess, results[1].referral
+    ('sparse', 'blank')
+    """
+    run = Run.open(workdir)
+    sources = list_inputs(inputs)
     if out is not None:
-        _check_out(out := Path(out).expanduser())
-    classifier = Classifier.load(run, threshold)
-    results: dict[Path, Prediction] = {}
+        out = Path(out).expanduser()
+        _check_out(out)
+    classifier = Classifier(run, threshold)
+    results: dict[Path | int, Prediction] = {}
     sizes = []
 
-    def read(file: Path) -> Prepared | UnreadableImage:
+    def read(source: ImageSource) -> Prepared | UnreadableImage:
         try:
-            picture = decode(file)
+            picture = decode(source)
         except UnreadableImage as error:
             return error
         sizes.append(picture.size)
         return classifier.prepare(picture)
 
-    def readable() -> Iterator[tuple[Path, Prepared]]:
-        loaded = progress(read_ahead(read, files, 2 * classifier.ensemble.batch_size), "Classifying", len(files))
-        for file, item in zip(files, loaded, strict=True):
+    def readable() -> Iterator[tuple[Path | int, Prepared]]:
+        loaded = read_ahead(read, sources.values(), 2 * classifier.ensemble.batch_size)
+        for key, item in zip(sources, progress(loaded, "Classifying", len(sources)), strict=True):
             if isinstance(item, UnreadableImage):
-                results[file] = Prediction(referral=f"unreadable: {item}")
+                results[key] = Prediction(referral=f"unreadable: {item}")
             else:
-                yield file, item
+                yield key, item
 
-    for file, prediction in classifier.classify(readable()):
-        results[file] = prediction
+    for key, prediction in classifier.classify(readable()):
+        results[key] = prediction
     note_other_shapes(sizes, run.config.branches, run.image_size)
     if out is not None:
-        write_csv(Path(out), header, ([str(file), *results[file].cells(run.classes)] for file in files))
-    return {file: results[file] for file in files}
+        rows = ([name_of(key), *results[key].cells(run.classes)] for key in sources)
+        write_csv(Path(out), ["path", *columns(run.classes)], rows)
+    return {key: results[key] for key in sources}
 
 
 def _check_out(out: Path) -> None:

@@ -38,11 +38,15 @@ def classify_slide(
     """Classifies each field with tissue. A field covers as many microns as a training image.
 
     `slide_mpp` and `model_mpp` are the microns per pixel of the slide and of the training files, where not stored.
+
+    >>> result = classify_slide("runs/demo", "slide.tif", "maps", slide_mpp=0.5, model_mpp=0.5)
+    >>> list(result.fields)[0], result.files[0].name
+    (Field(x=0, y=0, width=96, height=64), 'slide.fields.csv')
     """
-    run, source = Run.open(workdir), Slide.open(Path(slide).expanduser())
-    model_mpp = _known(
-        model_mpp, run.config.microns_per_pixel or run.data.microns_per_pixel, "model_mpp", "the training images"
-    )
+    run = Run.open(workdir)
+    source = Slide.open(Path(slide).expanduser())
+    stored_mpp = run.config.microns_per_pixel or run.data.microns_per_pixel
+    model_mpp = _known(model_mpp, stored_mpp, "model_mpp", "the training images")
     slide_mpp = _known(slide_mpp, source.microns_per_pixel, "slide_mpp", str(slide))
     width, height = (round(side * model_mpp / slide_mpp) for side in run.image_size)
     whole = source.reader.dimensions
@@ -53,7 +57,7 @@ def classify_slide(
         )
     out = Path(out).expanduser()
     out.mkdir(parents=True, exist_ok=True)
-    classifier = Classifier.load(run, threshold)
+    classifier = Classifier(run, threshold)
     lefts, tops = source.field_starts((width, height))
     fields = [Field(left, top, width, height) for top in tops for left in lefts]
     scale = min(_OVERVIEW_SIDE / max(whole), 1)

@@ -4,14 +4,18 @@ import re
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+import flax
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from mcua_jax import devices
-from mcua_jax.config import Config, Gate, resolve
+from mcua_jax import devices, kernels
+from mcua_jax.bayes.samplers import NEED_HEAD, SAMPLERS
+from mcua_jax.config import Branch, Config, resolve
 from mcua_jax.data.audit import audit_dataset
 from mcua_jax.data.dataset import Dataset
 from mcua_jax.data.folds import TEST, assign_folds, group_images, split_name
@@ -19,20 +23,44 @@ from mcua_jax.data.leaks import refuse_leaks
 from mcua_jax.data.scan import Scan, framing, note_other_shapes, read_sizes, scanned
 from mcua_jax.data.sources import Source, open_source
 from mcua_jax.errors import UserError, first_few
-from mcua_jax.evaluation.judge import Rule
-from mcua_jax.files import PathLike, write_json
+from mcua_jax.evaluation.rule import Rule
+from mcua_jax.files import PathLike
+from mcua_jax.kernels import onednn
+from mcua_jax.models import CONTEXT_NETWORKS
 from mcua_jax.models.architecture import Spec
-from mcua_jax.models.backbone import Backbone, load_backbone
+from mcua_jax.models.backbone import load_backbone
 from mcua_jax.models.branch import BranchModel
-from mcua_jax.models.net import Weights
+from mcua_jax.models.graph import Variables
+from mcua_jax.models.head import TrunkAndHead
 from mcua_jax.pipelines.evaluate import Evaluation, evaluate
 from mcua_jax.presets import load_config
 from mcua_jax.progress import log
-from mcua_jax.run import CROSS_VALIDATION, TEST_SIDE, Images, Logits, Provenance, Run, earlier_run, locked
+from mcua_jax.run import (
+    CROSS_VALIDATION,
+    MEMBER_AXIS,
+    MODEL_AXIS,
+    TEST_SIDE,
+    Images,
+    Logits,
+    Provenance,
+    Run,
+    earlier_run,
+    locked,
+)
 from mcua_jax.tiling import Size, typical_size
+from mcua_jax.training import storage
 from mcua_jax.training.batches import DeviceRows
-from mcua_jax.training.stages import BranchTrainer, scored_images
-from mcua_jax.uncertainty.samplers import SAMPLERS
+from mcua_jax.training.job import Job, scored_images
+from mcua_jax.training.stages import pixels_to_read, train_branch
+
+
+class _Untrained(NamedTuple):
+    """A branch before training, and the key that it trains with."""
+
+    model: BranchModel
+    variables: Variables
+    spec: Spec
+    key: PRNGKeyArray
 
 
 def default_preset(has_data: bool) -> str:
@@ -49,13 +77,18 @@ def train(
     workdir: PathLike | None = None,
     allow_leaks: bool = False,
 ) -> Evaluation | None:
-    """Runs both stages on every fold and evaluates them. Called again, it resumes.
+    """Trains every fold and evaluates them. Called again, it resumes.
 
+    `data` is what `--data` takes, or `(images, labels)`, or the result of `in_memory`.
     Of several hosts, only the first evaluates, and the others return None.
+
+    >>> config = load_config("demo", {"folds": 2, "finetune.steps": 2, "context.steps": 2})
+    >>> result = train(config, data="images", workdir="runs/first")
+    >>> result.metrics["data"]["images"], result.report.name
+    (36, 'report.html')
     """
-    devices.configure()
     config = load_config(config or default_preset(data is not None))
-    _check_gate(config.gate)
+    _check_names(config)
     dataset = open_source("synthetic" if data is None else data, config.magnification)
     _check_dataset(dataset)
     sizes = read_sizes(dataset.examples)
@@ -71,50 +104,75 @@ def train(
             stack.enter_context(locked(folder))
         devices.wait_for_hosts()
         earlier = earlier_run(folder, config)
-        keys = jax.random.split(jax.random.key(config.seed), (len(config.branches), 2))
         finished = earlier is not None and earlier.is_finished
         branches = () if finished else config.branches
-        backbones = [load_backbone(branch, len(dataset.classes), keys[n, 0]) for n, branch in enumerate(branches)]
+        untrained = [_start_branch(config, branch, len(dataset.classes)) for branch in branches]
         scan = stack.enter_context(scanned(dataset.examples, branches, folder))
         images, provenance = _split(config, dataset, sizes, scan, allow_leaks)
         if earlier and (earlier.data.fingerprint, earlier.classes) != (provenance.fingerprint, dataset.classes):
             raise UserError(f"{folder} holds a run on other images, labels or patients. Choose a new --workdir.")
-        run = Run(folder, config, dataset.classes, provenance, image_size)
+        environments = earlier.environments if earlier else ()
+        run = Run(folder, config, dataset.classes, provenance, image_size, environments=environments)
         devices.wait_for_hosts()
         if not finished:
-            _train_branches(run, images, scan, backbones, keys[:, 1])
+            pixels = sum(pixels_to_read(config, branch.model, images) for branch in untrained)
+            with onednn.for_job(pixels):
+                _train_branches(_with_environment(run, untrained[0].model), images, scan, untrained)
         if not devices.is_writer():
             return None
         shutil.rmtree(run.scratch, ignore_errors=True)
         return evaluate(folder)
 
 
-def _train_branches(
-    run: Run, images: Images, scan: Scan, backbones: Sequence[tuple[Backbone, Weights, Spec]], keys: PRNGKeyArray
-) -> None:
+def _start_branch(config: Config, branch: Branch, classes: int) -> _Untrained:
+    keys = jax.random.split(jax.random.key(config.seed), (len(config.branches), 2))
+    init_key, training_key = keys[config.branches.index(branch)]
+    graph, variables, spec = load_backbone(branch, classes, init_key)
+    model = kernels.build_branch(config, branch, graph)
+    needing_head = [sampler for sampler in config.gate.samplers if sampler in NEED_HEAD]
+    if needing_head and not isinstance(model.networks[0].module, TrunkAndHead):
+        raise UserError(
+            f"The sampler {needing_head[0]} works on a head, which the context network {config.context.network} "
+            "does not have. Take it out of --config.gate.samplers."
+        )
+    return _Untrained(model, variables, spec, training_key)
+
+
+def _with_environment(run: Run, model: BranchModel) -> Run:
+    environment = {
+        "precision": model.dtype.name,
+        "kernel_path": kernels.kernel_path(run.config.kernels, model.dtype),
+        "devices": devices.describe(),
+        "jax": jax.__version__,
+        "flax": flax.__version__,
+    }
+    return run if environment in run.environments else replace(run, environments=(*run.environments, environment))
+
+
+def _train_branches(run: Run, images: Images, scan: Scan, branches: Sequence[_Untrained]) -> None:
     log.info(f"Classes: {first_few(run.classes, 20)}.")
     log.info(f"Training {run.config.name} on {len(images.labels)} images with {devices.describe()}, in {run.folder}")
     if devices.is_writer():
         run.start(images, scan.thumbnails)
-    by_branch, first_member = [], 0
-    for branch, (backbone, weights, spec), key in zip(run.config.branches, backbones, keys, strict=True):
+    by_branch = []
+    for model, variables, spec, key in branches:
         if devices.is_writer():
-            write_json(run.checkpoint(branch.name, "backbone.json"), spec)
-        model = BranchModel.of(run.config, branch, backbone, len(run.classes))
-        trainer = BranchTrainer(run, model, images, DeviceRows(scan.frames[framing(branch)]), first_member, key)
+            storage.save_spec(run, model.branch.name, spec)
+        frames = DeviceRows(scan.frames[framing(model.branch)])
         with devices.out_of_memory_remedy("Raise --config.branches.context_stride and use a new --workdir"):
-            by_branch.append(list(trainer.train(weights)))
-        first_member += len(branch.members)
+            by_branch.append(train_branch(Job(run, model, images, frames, key), variables))
     devices.wait_for_hosts()
     if devices.is_writer():
-        _save_logits(run, images, [Logits.join(parts, 2) for parts in zip(*by_branch, strict=True)])
+        by_fold = [Logits.join(parts, MEMBER_AXIS) for parts in zip(*by_branch, strict=True)]
+        _save_logits(run, images, by_fold)
 
 
-def _check_gate(gate: Gate) -> None:
+def _check_names(config: Config) -> None:
     """Fails on an unknown name now, and not after training."""
-    for name in gate.samplers:
+    for name in config.gate.samplers:
         SAMPLERS[name]
-    Rule.of(gate)
+    CONTEXT_NETWORKS[config.context.network]
+    Rule.of(config.gate)
 
 
 def _check_dataset(dataset: Dataset) -> None:
@@ -134,7 +192,8 @@ def _split(
     for warning in audit.warnings():
         log.warning(f"{warning} `mcua audit` lists them.")
     patients = [example.patient if config.split == "patient" else "" for example in dataset.examples]
-    labels, training = dataset.labels(dataset.classes), ~dataset.test_side
+    labels = dataset.labels(dataset.classes)
+    training = ~dataset.test_side
     folds = np.full(len(labels), TEST)
     groups = group_images(patients, audit.copies)
     folds[training] = assign_folds(labels[training], groups[training], config.folds, config.seed, dataset.classes)
@@ -147,9 +206,12 @@ def _split(
 
 def _save_logits(run: Run, images: Images, by_fold: list[Logits]) -> None:
     """The held-out logits go last, since they mark the run as finished."""
-    rows = [scored_images(images, fold) for fold in range(len(by_fold))]
-    tests = [images.folds[scored] == TEST for scored in rows]
-    if tests[0].any():
-        run.save_logits(TEST_SIDE, Logits.join([logits[test] for logits, test in zip(by_fold, tests, strict=True)], 1))
-    order = np.argsort(np.concatenate(rows), kind="stable")
-    run.save_logits(CROSS_VALIDATION, Logits.join(by_fold)[order[~np.concatenate(tests)[order]]])
+    rows_by_fold = [scored_images(images, fold) for fold in range(len(by_fold))]
+    if (images.folds == TEST).any():
+        folds = zip(by_fold, rows_by_fold, strict=True)
+        test_logits = [logits[images.folds[rows] == TEST] for logits, rows in folds]
+        run.save_logits(TEST_SIDE, Logits.join(test_logits, MODEL_AXIS))
+    rows = np.concatenate(rows_by_fold)
+    held_out = np.flatnonzero(images.folds[rows] != TEST)
+    in_image_order = held_out[np.argsort(rows[held_out])]
+    run.save_logits(CROSS_VALIDATION, Logits.join(by_fold)[in_image_order])

@@ -1,1 +1,1 @@
-"""The two training stages and what keeps them resumable."""
+"""The five stages of training, their one loop, and their checkpoints. `stages.py` is the place to start reading."""

@@ -4,10 +4,13 @@ import functools
 
 import jax
 import numpy as np
+from flax.traverse_util import path_aware_map
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from mcua_jax import devices
 from mcua_jax.data.rows import DiskRows
+from mcua_jax.models.graph import Variables
 
 
 @functools.lru_cache(32)
@@ -23,9 +26,26 @@ def shuffled(seed: tuple[int, ...], length: int, step: int, count: int) -> Int[n
 
 def class_weights(labels: Int[np.ndarray, " image"], classes: int, balance: bool) -> Float[np.ndarray, " class"]:
     """Loss weights with a mean of 1 over `labels`. Balanced ones give each class the same total."""
+    if not balance:
+        return np.ones(classes, np.float32)
     counts = np.bincount(labels, minlength=classes)
-    weights = len(labels) / (np.count_nonzero(counts) * np.maximum(counts, 1)) if balance else np.ones(classes)
-    return weights.astype(np.float32)
+    per_class = len(labels) / np.count_nonzero(counts)
+    return (per_class / np.maximum(counts, 1)).astype(np.float32)
+
+
+def padded(rows: np.ndarray, count: int) -> np.ndarray:
+    """Repeats the last row until there are `count`."""
+    return rows[np.minimum(np.arange(count), len(rows) - 1)]
+
+
+def to_devices(frozen: Variables, dtype: DTypeLike) -> Variables:
+    """Replicates variables that never change, with their kernels already in the compute type."""
+
+    def cast(path: tuple, array: np.ndarray) -> np.ndarray:
+        return array.astype(dtype, copy=False) if path[-1] == "kernel" else array
+
+    params = path_aware_map(cast, jax.device_get(frozen.params))
+    return devices.replicate(frozen._replace(params=dict(params)))
 
 
 def _gather(table: Array, indices: Int[Array, " row"]) -> Array:
@@ -36,11 +56,13 @@ class DeviceRows:
     """Rows of a file as device arrays. The table moves to the device whole if it fits, and streams if not."""
 
     def __init__(self, rows: DiskRows) -> None:
-        self.rows, self.resident = rows, None
+        self.rows = rows
+        self.resident = None
+        self._gather = jax.jit(_gather, out_shardings=devices.replicated())
         if 0 < len(rows) * rows.row_bytes <= devices.resident_bytes():
             self.resident = devices.replicate(rows.take(np.arange(len(rows))))
 
     def take(self, indices: Int[np.ndarray, " row"]) -> jax.Array:
         if self.resident is None:
             return devices.replicate(self.rows.take(indices))
-        return devices.jit(_gather)(self.resident, indices.astype(np.int32))
+        return self._gather(self.resident, indices.astype(np.int32))

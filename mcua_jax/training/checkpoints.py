@@ -17,10 +17,20 @@ from mcua_jax.errors import UserError
 Tree = dict[str, Any]
 
 
+def names_in(tree: Any) -> Any:
+    """The pytree with each array replaced by its name in a checkpoint, such as `params.head.kernel`."""
+    return jax.tree.map_with_path(lambda path, _: jax.tree_util.keystr(path, simple=True, separator="."), tree)
+
+
+def by_name(tree: Any) -> Tree:
+    return dict(zip(jax.tree.leaves(names_in(tree)), jax.tree.leaves(tree), strict=True))
+
+
 def _checksum(tree: Tree) -> np.ndarray:
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
-        digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+        flat = np.ascontiguousarray(leaf).reshape(-1)
+        digest.update(flat.view(np.uint8).data)
     return np.frombuffer(digest.digest(), np.uint8)
 
 

@@ -1,48 +1,77 @@
-"""Patch features of views of images: computed once while the cache has room, and on demand beyond it."""
+"""Stage 2: patch features of views of images, computed once while the cache has room, and on demand beyond it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jax.sharding import Mesh
+from jaxtyping import Array, Int, PRNGKeyArray, UInt8
 
 from mcua_jax import devices
+from mcua_jax.config import Context
 from mcua_jax.data.augment import ORIENTATIONS
 from mcua_jax.data.rows import DiskRows
-from mcua_jax.models.branch import BranchModel, Frames, extract
-from mcua_jax.models.net import Weights
+from mcua_jax.kernels.batching import inference_batch_size, map_folds
+from mcua_jax.models.branch import BranchModel
+from mcua_jax.models.context import Features
+from mcua_jax.models.graph import Variables
 from mcua_jax.progress import one_behind, progress
-from mcua_jax.training.batches import DeviceRows
+from mcua_jax.training.batches import DeviceRows, padded, to_devices
+from mcua_jax.training.job import FEATURES, Job, scored_images, training_images
+from mcua_jax.training.storage import Backbones
 
-Pairs = Int[np.ndarray, "row 2"]  # image, view
+Pairs = Int[np.ndarray, "row 2"]  # an image, and a view of it
 
 
 def pairs(images: Int[np.ndarray, " image"], views: Int[np.ndarray, " view"]) -> Pairs:
     """Every view of every image, view by view."""
-    return np.stack([np.tile(images, len(views)), np.repeat(views, len(images))], 1)
+    return np.stack([np.tile(images, len(views)), np.repeat(views, len(images))], axis=1)
 
 
-def padded(rows: np.ndarray, count: int) -> np.ndarray:
-    """Repeats the last row until there are `count`."""
-    return rows[np.minimum(np.arange(count), len(rows) - 1)]
+def training_views(context: Context) -> Int[np.ndarray, " view"]:
+    return np.concatenate([np.arange(context.clean_views), ORIENTATIONS + np.arange(context.augmented_views)])
+
+
+def extract_folds(
+    model: BranchModel,
+    stride: int,
+    backbones: Backbones,
+    frames: UInt8[Array, "image height width 3"],
+    views: Int[Array, " image"],
+    keys: PRNGKeyArray | None = None,
+    mesh: Mesh | None = None,
+) -> Features:
+    """Each fold's features, `[fold, image, patch, ...]`, for one view of each image.
+
+    The frozen part runs once, unless each fold has its own statistics in it.
+    """
+    frames, views, keys = devices.shard_batch((frames, views, keys), mesh)
+    patches = model.cut(frames / 255, stride, views, keys)
+    shares_frozen_pass = not model.has_frozen_variables(backbones.by_fold)
+    shared_result = model.run_frozen(backbones.shared, patches) if shares_frozen_pass else None
+
+    def of_fold(fold_variables: Variables) -> Features:
+        x = shared_result or model.run_frozen(backbones.shared.merged(fold_variables), patches)
+        return model.run_trained(fold_variables, x, len(frames))
+
+    return map_folds(of_fold, backbones.by_fold, model)
 
 
 def _extract_pairs(
-    model: BranchModel,
-    stride: int,
-    shared: Weights,
-    own: Weights,
-    frames: Frames,
-    rows: Array,
-    key: PRNGKeyArray | None,
-) -> Float[Array, "row patch value"]:
-    keys = (
-        None if key is None else jax.vmap(lambda row: jax.random.fold_in(jax.random.fold_in(key, row[0]), row[1]))(rows)
-    )
-    return extract(model, stride, shared, jax.tree.map(lambda x: x[None], own), frames, rows[:, 1], keys)[0]
+    model: BranchModel, stride: int, backbone: Backbones, frames: Array, rows: Array, key: PRNGKeyArray | None
+) -> Features:
+    def key_of(key: PRNGKeyArray, row: Array) -> PRNGKeyArray:
+        return jax.random.fold_in(jax.random.fold_in(key, row[0]), row[1])
+
+    keys = None if key is None else jax.vmap(key_of, in_axes=(None, 0))(key, rows)
+    features = extract_folds(model, stride, backbone, frames, rows[:, 1], keys, devices.mesh())
+    return jax.tree.map(lambda x: x[0], features)
 
 
 @dataclass(frozen=True)
@@ -50,69 +79,108 @@ class Extractor:
     """One fold's backbone over the run's frames. A view's colours depend on `key`, the image and the view alone."""
 
     model: BranchModel
-    shared: Weights
-    own: Weights
+    backbone: Backbones
     frames: DeviceRows
     key: PRNGKeyArray
 
-    def batches(self, rows: Pairs, stride: int) -> Iterator[Float[np.ndarray, "row patch value"]]:
-        size = self.model.batch_size(stride)
+    def batches(self, rows: Pairs, stride: int) -> Iterator[Features]:
+        size = inference_batch_size(self.model, stride)
+        extract = jax.jit(_extract_pairs, static_argnames=("model", "stride"), out_shardings=devices.replicated())
 
-        def launch(start: int) -> tuple[int, Array]:
+        def launch(start: int) -> tuple[int, Features]:
             batch = padded(rows[start : start + size], size)
+            frames = self.frames.take(batch[:, 0])
             key = self.key if (batch[:, 1] >= ORIENTATIONS).any() else None
-            arguments = self.shared, self.own, self.frames.take(batch[:, 0]), batch, key
-            return start, devices.jit(_extract_pairs, 2)(self.model, stride, *arguments)
+            return start, extract(self.model, stride, self.backbone, frames, batch, key)
 
-        for start, values in one_behind(map(launch, range(0, len(rows), size))):
-            yield np.asarray(values)[: len(rows) - start]
+        for start, features in one_behind(map(launch, range(0, len(rows), size))):
+            yield jax.tree.map(itemgetter(slice(len(rows) - start)), jax.device_get(features))
 
-    def __call__(self, rows: Pairs, stride: int) -> Float[np.ndarray, "row patch value"]:
-        return np.concatenate(list(self.batches(rows, stride)))
+    def __call__(self, rows: Pairs, stride: int) -> Features:
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *self.batches(rows, stride))
 
 
 @dataclass(frozen=True)
 class FeatureTable:
-    """`slots[image, view]` is the row of `cached` that holds those features, or -1 if they must be computed."""
+    """`cached` has a `DeviceRows` for each array of `Features`. `slots[image, view]` is a row of those, or -1."""
 
     extractor: Extractor
-    cached: DeviceRows
+    cached: Features
     slots: Int[np.ndarray, "image view"]
 
-    def read(self, rows: Pairs) -> Float[np.ndarray, "row patch value"]:
-        slots, disk = self.slots[*rows.T], self.cached.rows
-        values = np.empty((len(rows), *disk.shape), disk.dtype)
-        values[slots >= 0] = disk.take(slots[slots >= 0])
-        if (slots < 0).any():
-            values[slots < 0] = self.extractor(rows[slots < 0], self.extractor.model.branch.context_stride)
-        return values
-
-    def take(self, rows: Pairs) -> Float[Array, "row patch value"]:
+    def read(self, rows: Pairs) -> Features:
+        """On the host. Rows that the cache had no room for are computed again."""
         slots = self.slots[*rows.T]
-        return self.cached.take(slots) if (slots >= 0).all() else devices.replicate(self.read(rows))
+        is_cached = slots >= 0
+        features = jax.tree.map(lambda table: table.rows.take(slots[is_cached]), self.cached)
+        if is_cached.all():
+            return features
+        computed = self.extractor(rows[~is_cached], self.extractor.model.branch.context_stride)
+        places = np.concatenate([np.flatnonzero(is_cached), np.flatnonzero(~is_cached)])
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[np.argsort(places)], features, computed)
+
+    def take(self, rows: Pairs) -> Features:
+        """The same on the devices."""
+        slots = self.slots[*rows.T]
+        if (slots < 0).any():
+            return devices.replicate(self.read(rows))
+        return jax.tree.map(lambda table: table.take(slots), self.cached)
 
 
 @contextmanager
-def feature_table(extractor: Extractor, rows: Pairs, folder: Path, budget_gb: float) -> Iterator[FeatureTable]:
-    """Fills a file in `folder` with the first `rows` that fit the budget, or finishes filling it."""
-    model, stride = extractor.model, extractor.model.branch.context_stride
-    shape = len(model.origins(stride)), model.backbone.pooled_size + model.keeps_planes * model.backbone.map_size
-    path = folder / f"features.{model.dtype}"
-    folder.mkdir(parents=True, exist_ok=True)
-    path.touch()
-    slots = np.full((len(extractor.frames.rows), rows[:, 1].max() + 1), -1)
-    with path.open("r+b") as file:
-        disk, size = DiskRows(file, shape, model.dtype), model.batch_size(stride)
-        rows = rows[: int(budget_gb * 1e9 / disk.row_bytes)]
-        done = len(disk) // size
-        devices.wait_for_hosts()
-        batches = extractor.batches(rows[done * size :], stride)
-        title = f"{model.branch.name}/features"
-        for number, values in enumerate(progress(batches, title, -(-len(rows) // size), done), done):
-            if devices.is_writer():
-                disk.write(number * size, values)
+def extract_features(job: Job, backbones: Backbones, folds: Sequence[int]) -> Iterator[FeatureTable]:
+    """The features that these folds train on and are scored on. They must all have the same backbone."""
+    config, model = job.config, job.model
+    first = folds[0]
+    backbone = Backbones(
+        shared=to_devices(backbones.shared, model.dtype),
+        by_fold=devices.replicate(jax.tree.map(lambda x: x[first : first + 1], backbones.by_fold)),
+    )
+    extractor = Extractor(model, backbone, job.frames, job.key_for(FEATURES))
+    wanted = [pairs(training_images(job.images, fold), training_views(config.context)) for fold in folds]
+    wanted += [pairs(scored_images(job.images, fold), np.arange(config.test_views)) for fold in folds]
+    # View by view, so that the plain views need no recolouring.
+    rows = np.unique(np.concatenate(wanted)[:, ::-1], axis=0)[:, ::-1]
+    slots = np.full((len(job.images.labels), rows[:, 1].max() + 1), -1)
+
+    folder = job.run.scratch / job.name / f"fold{first}"
+    with _files(model, folder, "r+b") as files:
+        row_bytes = sum(file.row_bytes for file in jax.tree.leaves(files))
+        rows = rows[: int(config.cache_gb * 1e9 / row_bytes)]
+        _fill(files, extractor, rows)
     slots[*rows.T] = np.arange(len(rows))
     # A network file system shows other hosts the rows only if they open the file after the writer has closed it.
     devices.wait_for_hosts()
-    with path.open("rb") as file:
-        yield FeatureTable(extractor, DeviceRows(DiskRows(file, shape, model.dtype)), slots)
+    with _files(model, folder, "rb") as files:
+        yield FeatureTable(extractor, jax.tree.map(DeviceRows, files), slots)
+
+
+@contextmanager
+def _files(model: BranchModel, folder: Path, mode: str) -> Iterator[Features]:
+    """A `DiskRows` for each array of `Features` that is kept."""
+    backbone = model.backbone.module
+    patches = len(model.origins(model.branch.context_stride))
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+
+        def table(name: str, size: int) -> Any:
+            path = folder / f"{name}.{model.dtype}"
+            path.touch()
+            return DiskRows(stack.enter_context(path.open(mode)), (patches, size), model.dtype)
+
+        planes = table("planes", backbone.map_size) if model.keeps_planes else None
+        yield Features(table("pooled", backbone.pooled_size), planes)
+
+
+def _fill(files: Features, extractor: Extractor, rows: Pairs) -> None:
+    """Writes the features of `rows`, from the first batch that a stopped run left unfinished."""
+    branch = extractor.model.branch
+    size = inference_batch_size(extractor.model, branch.context_stride)
+    done = min(len(file) for file in jax.tree.leaves(files)) // size
+    devices.wait_for_hosts()
+    batches = extractor.batches(rows[done * size :], branch.context_stride)
+    batches = iter(progress(batches, f"{branch.name}/features", math.ceil(len(rows) / size), done))
+    for number, features in enumerate(batches, done):
+        if devices.is_writer():
+            for file, array in zip(jax.tree.leaves(files), jax.tree.leaves(features), strict=True):
+                file.write(number * size, array)

@@ -1,125 +1,197 @@
-"""The first stage: every fold's copy of a backbone trains in the same step.
+"""Stage 1: every fold's copy of a backbone trains in the same step.
 
 A batch takes equally many patches from each fold's images, and a fold trains on all of it but its own share. So
 the patches are cropped once for all folds and, with fixed statistics, go through the frozen part once too.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt8
 
 from mcua_jax import devices
 from mcua_jax.config import Config, Finetune
 from mcua_jax.data.augment import PATCH_VARIANTS, training_patch
-from mcua_jax.models.backbone import Activations, patch_logits
-from mcua_jax.models.branch import BranchModel, Frames
-from mcua_jax.models.net import Weights
-from mcua_jax.training.batches import DeviceRows, class_weights, shuffled
+from mcua_jax.kernels.batching import map_folds
+from mcua_jax.models.backbone import RANDOM
+from mcua_jax.models.branch import BranchModel
+from mcua_jax.models.graph import Tree, Variables, updated_batch_stats
+from mcua_jax.training import storage
+from mcua_jax.training.batches import DeviceRows, class_weights, shuffled, to_devices
+from mcua_jax.training.job import FINETUNING, Job
+from mcua_jax.training.loop import Plan, Task, optimise
 from mcua_jax.training.optimiser import TrainState, cross_entropy, gradient_step, start_training, step_count
+from mcua_jax.training.storage import Backbones
 
-Advance = Callable[[TrainState, int], tuple[TrainState, Array]]
+T = TypeVar("T")
 
 
 class PatchBatch(NamedTuple):
-    """`picks` says which of the patches each fold trains on, and `weights` how much each counts."""
+    """`picks` says which of the patches each fold trains on, and `example_weights` how much each counts."""
 
-    frames: Frames
+    frames: UInt8[Array | np.ndarray, "patch height width 3"]
     origins: Int[Array | np.ndarray, "patch 2"]
     variants: Int[Array | np.ndarray, " patch"]
     labels: Int[Array | np.ndarray, " patch"]
     picks: Int[Array | np.ndarray, "fold pick"]
-    weights: Float[Array | np.ndarray, "fold pick"]
+    example_weights: Float[Array | np.ndarray, "fold pick"]
+
+
+def finetune(job: Job, initial: Variables) -> Backbones:
+    """Every fold's backbone, trained from `initial` or restored."""
+    config, model, backbone = job.config, job.model, job.model.backbone.module
+    if not storage.backbone_path(job.run, job.name).exists():
+        shared, per_fold = model.backbone.split(initial, backbone.shared_by_folds(config.finetune.frozen_norm))
+        if backbone.is_frozen:
+            by_fold = _repeated(per_fold, config.folds)
+        else:
+            task = Task(job.run, f"{job.name}/finetune", "finetune", model.branch.architecture)
+            if model.branch.weights == RANDOM and backbone.frozen_blocks and task.is_of_format_1():
+                # Its frozen blocks were never stored, and the same seed now draws others.
+                job.discard("finetune")
+                devices.wait_for_hosts()
+            labels, folds = job.images.labels, job.images.folds
+            key = job.key_for(FINETUNING)
+            plan = plan_finetuning(config, model, shared, per_fold, job.frames, labels, folds, key, range(config.folds))
+            by_fold = optimise(task, plan).variables
+        storage.save_backbones(job.run, job.name, Backbones(shared, by_fold))
+        job.discard("finetune")
+    return storage.restore_backbones(job.run, model)
 
 
 def finetune_step(
     model: BranchModel,
     settings: Finetune,
     state: TrainState,
-    shared: Weights,
+    shared: Variables,
     batch: PatchBatch,
     key: PRNGKeyArray,
     step: Int[Array, ""] | int,
+    mesh: Mesh | None = None,
 ) -> tuple[TrainState, Float[Array, " fold"]]:
-    """One update of every fold. `state` has a leading fold axis. No gradient enters the frozen part."""
-    backbone = model.backbone
+    """One update of every fold, and each fold's loss. `state` has a leading fold axis.
+
+    No gradient enters the frozen part, whose variables are `shared`. With a `mesh`, the patches are divided over it.
+
+    >>> import mcua_jax
+    >>> model, settings = mcua_jax.init("demo", classes=3, image_size=(96, 64)).branches["tiny"], Finetune()
+    >>> variables = Variables.of(model.backbone.init(jax.random.key(0)))
+    >>> state = jax.tree.map(lambda x: np.stack([x, x]), start_training(settings, variables))
+    >>> frames, zeros = np.zeros((4, 64, 96, 3), np.uint8), np.zeros(4, int)
+    >>> batch = PatchBatch(frames, np.zeros((4, 2), int), zeros, zeros, np.array([[2, 3], [0, 1]]), np.ones((2, 2)))
+    >>> step = jax.jit(finetune_step, static_argnames=("model", "settings"))
+    >>> state, losses = step(model, settings, state, Variables({}, {}), batch, jax.random.key(1), 0)
+    >>> losses.shape
+    (2,)
+    """
 
     def cut(frame: Array, origin: Array, variant: Array, key: PRNGKeyArray) -> Array:
         return training_patch(frame / 255, origin, variant, key, model.branch.patch, model.augmentation)
 
-    keys = jax.random.split(jax.random.fold_in(key, step), len(batch.frames))
-    patches = jax.vmap(cut)(*devices.spread((batch.frames, batch.origins, batch.variants, keys)))
-    inputs = backbone.prepare(patches, model.dtype)
-    own_statistics = any(map(backbone.in_frozen_part, state.statistics))
-    if not own_statistics:
-        inputs = backbone.run_frozen(shared, inputs)[0]
+    keys = jax.random.split(jax.random.fold_in(key, step), len(batch.frames) + len(batch.picks))
+    patch_keys, dropout_keys = keys[: len(batch.frames)], keys[len(batch.frames) :]
+    to_cut = devices.shard_batch((batch.frames, batch.origins, batch.variants, patch_keys), mesh)
+    patches = jax.vmap(cut)(*to_cut)
 
-    def update(fold: tuple[TrainState, Array, Array]) -> tuple[TrainState, Array]:
-        state, picks, weights = fold
-        x: Activations = devices.spread(jax.tree.map(lambda rows: rows[picks], inputs))
-        if own_statistics:
-            x, moved = backbone.run_frozen(shared | state.statistics, x, batch_statistics=True)
-            state = state._replace(statistics={name: moved[name] for name in state.statistics})
+    frozen_part = model.backbone.bind(shared)
+    inputs = frozen_part.normalise(patches)
+    shares_frozen_pass = not model.has_frozen_variables(state.variables)
+    if shares_frozen_pass:
+        inputs = frozen_part.run_frozen(inputs)
 
-        def loss_of(own: Weights) -> tuple[Array, Weights]:
-            (_, pooled), moved = backbone.run_trained(own, x, training=True)
-            logits = patch_logits(own, jnp.concatenate(pooled, -1))
-            losses = cross_entropy(logits, jnp.asarray(batch.labels)[picks], settings.label_smoothing)
-            return (weights * losses).mean(), moved
+    def update_fold(fold: tuple[TrainState, Array, Array, PRNGKeyArray]) -> tuple[TrainState, Array]:
+        state, picks, example_weights, dropout_key = fold
+        x = jax.tree.map(lambda rows: rows[picks], inputs)
+        x = devices.shard_batch(x, mesh)
+        labels = jnp.asarray(batch.labels)[picks]
+        batch_stats = state.batch_stats
+        if not shares_frozen_pass:
+            backbone = model.backbone.bind(Variables(shared.params, batch_stats))
+            backbone.set_attributes(use_running_average=False, raise_if_not_found=False)
+            x = backbone.run_frozen(x)
+            batch_stats = updated_batch_stats(backbone, batch_stats)
 
-        return gradient_step(settings, state, loss_of)
+        def loss_fn(params: Tree) -> tuple[Array, Tree]:
+            backbone = model.backbone.bind(Variables(params, batch_stats))
+            backbone.train(expects_gradient=True)
+            logits = backbone.classify(backbone.run_trained(x, dropout_key))
+            losses = cross_entropy(logits, labels, settings.label_smoothing)
+            return (example_weights * losses).mean(), updated_batch_stats(backbone, batch_stats)
 
-    return devices.map_folds(update, (state, batch.picks, batch.weights))
+        return gradient_step(settings, state, loss_fn)
+
+    return map_folds(update_fold, (state, batch.picks, batch.example_weights, dropout_keys), model)
+
+
+def finetuning_settings(config: Config, model: BranchModel, folds: Int[np.ndarray, " image"]) -> Finetune:
+    """The config's, with the steps counted and a batch size that the other folds' shares make up evenly."""
+    others = config.folds - 1
+    settings = replace(config.finetune, batch_size=math.ceil(config.finetune.batch_size / others) * others)
+    images_per_fold = np.sum(folds >= 0) / config.folds * others
+    patches_per_image = len(model.origins(model.branch.train_stride)) * PATCH_VARIANTS
+    return replace(settings, steps=step_count(settings, images_per_fold * patches_per_image))
 
 
 def plan_finetuning(
     config: Config,
     model: BranchModel,
-    initial: Weights,
+    shared: Variables,
+    initial: Variables,
     frames: DeviceRows,
     labels: Int[np.ndarray, " image"],
     folds: Int[np.ndarray, " image"],
     key: PRNGKeyArray,
-    trained: Sequence[int],
-) -> tuple[TrainState, Advance, int]:
-    """The first state of the `trained` folds, the function that advances it by a step, and the number of steps."""
-    count, classes = config.folds, len(initial["head.bias"])
-    shares = [np.flatnonzero(folds == fold) for fold in range(count)]
-    sizes = np.array([len(share) for share in shares])
+    trained_folds: Sequence[int],
+) -> Plan:
+    """Training for these folds, each of which starts from `initial`."""
+    settings = finetuning_settings(config, model, folds)
     origins = model.origins(model.branch.train_stride)
-    per_share = math.ceil(config.finetune.batch_size / (count - 1))
-    settings = replace(config.finetune, batch_size=per_share * (count - 1))
-    steps = step_count(settings, sizes.mean() * (count - 1) * len(origins) * PATCH_VARIANTS)
-    settings = replace(settings, steps=steps)
+    shares = [np.flatnonzero(folds == fold) for fold in range(config.folds)]
+    per_share = settings.batch_size // (config.folds - 1)
 
-    share_of = np.repeat(np.arange(count), per_share)
-    picks = np.stack([np.flatnonzero(share_of != fold) for fold in trained])
+    share_of_patch = np.repeat(np.arange(config.folds), per_share)
+    picks = np.stack([np.flatnonzero(share_of_patch != fold) for fold in trained_folds])
     # Leaves out a share that no trained fold reads.
     used, picks = np.unique(picks, return_inverse=True)
-    share_of = share_of[used]
     # A small share is drawn from as often as a large one, and these weights undo that.
-    share_weights = sizes[share_of[picks]] / sizes[share_of[picks]].mean(1, keepdims=True)
-    by_class = np.stack(
-        [class_weights(labels[(folds >= 0) & (folds != fold)], classes, config.balance_classes) for fold in trained]
-    )
-    shared, own = model.backbone.divide(initial, settings.frozen_norm)
-    shared, seed = model.for_device(shared), tuple(jax.random.key_data(key).tolist())
+    share_sizes = np.array([len(share) for share in shares])[share_of_patch[used][picks]]
+    share_weights = share_sizes / share_sizes.mean(axis=1, keepdims=True)
+    classes = model.backbone.module.head.out_features
+    training_labels = (labels[(folds >= 0) & (folds != fold)] for fold in trained_folds)
+    fold_class_weights = np.stack([class_weights(y, classes, config.balance_classes) for y in training_labels])
+    seed = tuple(jax.random.key_data(key).tolist())
 
-    def advance(state: TrainState, step: int) -> tuple[TrainState, Array]:
+    def batch_at(step: int) -> PatchBatch:
         drawn = []
         for number, share in enumerate(shares):
             shape = len(share), len(origins), PATCH_VARIANTS
-            image, *rest = np.unravel_index(shuffled((*seed, number), math.prod(shape), step, per_share), shape)
-            drawn.append([share[image], *rest])
-        images, places, variants = np.concatenate(drawn, 1)[:, used]
-        weights = share_weights * np.take_along_axis(by_class, labels[images][picks], 1)
-        batch = PatchBatch(frames.take(images), origins[places], variants, labels[images], picks, weights)
-        return devices.jit(finetune_step, 2, (2,))(model, settings, state, shared, batch, key, step)
+            examples = shuffled((*seed, number), math.prod(shape), step, per_share)
+            rows, places, variants = np.unravel_index(examples, shape)
+            drawn.append([share[rows], places, variants])
+        images, places, variants = np.concatenate(drawn, axis=1)[:, used]
+        example_weights = share_weights * np.take_along_axis(fold_class_weights, labels[images][picks], axis=1)
+        return PatchBatch(frames.take(images), origins[places], variants, labels[images], picks, example_weights)
 
-    first = start_training(model.backbone.net, settings, own)
-    return jax.tree.map(lambda x: np.stack([x] * len(trained)), first), advance, steps
+    shared = to_devices(shared, model.dtype)
+    jitted_step = jax.jit(
+        finetune_step,
+        static_argnames=("model", "settings", "mesh"),
+        donate_argnames="state",
+        out_shardings=devices.replicated(),
+    )
+
+    def advance(state: TrainState, step: int) -> tuple[TrainState, Array]:
+        return jitted_step(model, settings, state, shared, batch_at(step), key, step, devices.mesh())
+
+    assert settings.steps is not None
+    return Plan(_repeated(start_training(settings, initial), len(trained_folds)), advance, settings.steps)
+
+
+def _repeated(tree: T, folds: int) -> T:
+    return jax.tree.map(lambda x: np.stack([x] * folds), tree)

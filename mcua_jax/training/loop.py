@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,21 +19,30 @@ from mcua_jax import devices
 from mcua_jax.errors import UserError
 from mcua_jax.progress import log, progress
 from mcua_jax.run import Run
-from mcua_jax.training import checkpoints
+from mcua_jax.training import checkpoints, format_1
+from mcua_jax.training.optimiser import TrainState
 
-State = TypeVar("State")
 _LOGGED_POINTS = 200
 _HOST_SYNC_STEPS = 10
 _MEMORY_SETTINGS = {"finetune": "finetune.batch_size or branches.trained_blocks", "context": "context.batch_size"}
 
 
+class Plan(NamedTuple):
+    """The first state, and `advance(state, step)`. Resuming is exact if that depends on nothing else."""
+
+    state: TrainState
+    advance: Callable[[TrainState, int], tuple[TrainState, Float[Array, "*fold"]]]
+    steps: int
+
+
 @dataclass(frozen=True)
 class Task:
-    """One optimisation of a run. `name` is its path among the logs; `stage` is the config section that sets it."""
+    """One optimisation of a run. `name` is its path among the logs, and `section` the part of the config for it."""
 
     run: Run
     name: str
-    stage: str
+    section: str
+    architecture: str
 
     @property
     def folder(self) -> Path:
@@ -42,52 +51,62 @@ class Task:
     def saved_steps(self) -> list[int]:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdigit())
 
-    def save(self, step: int, state: Any) -> None:
-        checkpoints.save(self.folder / str(step), {f"{n:05}": leaf for n, leaf in enumerate(jax.tree.leaves(state))})
-        for older in self.saved_steps()[:-1] if devices.is_writer() else ():
-            shutil.rmtree(self.folder / str(older))
+    def save(self, step: int, state: TrainState) -> None:
+        checkpoints.save(self.folder / str(step), checkpoints.by_name(state))
+        if devices.is_writer():
+            for older in self.saved_steps()[:-1]:
+                shutil.rmtree(self.folder / str(older))
 
-    def restore(self, state: State) -> tuple[int, State]:
+    def is_of_format_1(self) -> bool:
+        return any(format_1.is_numbered(self._load(step)) for step in self.saved_steps()[-1:])
+
+    def restore(self, state: TrainState) -> tuple[int, TrainState]:
         """The latest saved step and state, or else step 0 and `state`."""
-        if not (steps := self.saved_steps()):
+        if not self.saved_steps():
             return 0, state
-        leaves = checkpoints.load(self.folder / str(steps[-1]), f"Delete {self.folder} to redo that part")
-        log.info(f"Resuming {self.name} from step {steps[-1]}.")
-        return steps[-1], jax.tree.unflatten(jax.tree.structure(state), [leaves[name] for name in sorted(leaves)])
+        step = self.saved_steps()[-1]
+        arrays = self._load(step)
+        if format_1.is_numbered(arrays):
+            arrays = format_1.upgrade_training_state(arrays, state, self.architecture)
+        if jax.tree.map(np.shape, arrays) != jax.tree.map(np.shape, checkpoints.by_name(state)):
+            raise UserError(f"{self.folder} was saved from another network. Delete it to redo that part.")
+        log.info(f"Resuming {self.name} from step {step}.")
+        return step, jax.tree.map(arrays.get, checkpoints.names_in(state))
+
+    def _load(self, step: int) -> checkpoints.Tree:
+        return checkpoints.load(self.folder / str(step), f"Delete {self.folder} to redo that part")
 
 
-def optimise(
-    task: Task, state: State, advance: Callable[[State, int], tuple[State, Float[Array, "*fold"]]], steps: int
-) -> State:
-    """Runs `advance(state, step)` from the last checkpoint. Resuming is exact if it depends on nothing else."""
-    start, state = task.restore(state)
+def optimise(task: Task, plan: Plan) -> TrainState:
+    """Runs the plan's steps, from the last checkpoint if there is one."""
+    start, state = task.restore(plan.state)
     state = devices.replicate(state)
-    saved_at, earlier_loss = time.monotonic(), None
+    saved_at = time.monotonic()
+    earlier_loss = None
     with (
         _loss_log(task, start) as record,
         _deferred_signals() as received,
-        devices.out_of_memory_remedy(f"Lower --config.{_MEMORY_SETTINGS[task.stage]} and use a new --workdir"),
+        devices.out_of_memory_remedy(f"Lower --config.{_MEMORY_SETTINGS[task.section]} and use a new --workdir"),
     ):
-        for step in progress(range(start, steps), task.name, steps, start):
-            state, loss = advance(state, step)
+        for step in progress(range(start, plan.steps), task.name, plan.steps, start):
+            state, loss = plan.advance(state, step)
             # Reading the loss one step late lets the host prepare a batch while the device works.
             if earlier_loss is not None:
                 _require_finite(task, step - 1, earlier_loss)
-                if (step - 1) % math.ceil(steps / _LOGGED_POINTS) == 0:
+                if (step - 1) % math.ceil(plan.steps / _LOGGED_POINTS) == 0:
                     record(step - 1, np.asarray(earlier_loss))
             earlier_loss = loss
             if jax.process_count() > 1 and step % _HOST_SYNC_STEPS:
                 continue
-            stop, due = devices.any_host(
-                bool(received), time.monotonic() - saved_at > task.run.config.checkpoint_seconds
-            )
-            if stop or due:
+            is_due = time.monotonic() - saved_at > task.run.config.checkpoint_seconds
+            must_stop, is_due = devices.any_host(bool(received), is_due)
+            if must_stop or is_due:
                 _require_finite(task, step, (loss, state))
                 task.save(step + 1, state)
                 saved_at = time.monotonic()
-            if stop:
+            if must_stop:
                 raise KeyboardInterrupt
-        _require_finite(task, steps, state)
+        _require_finite(task, plan.steps, state)
     return state
 
 
@@ -95,7 +114,7 @@ def _require_finite(task: Task, step: int, tree: Any) -> None:
     if not all(np.isfinite(np.asarray(leaf)).all() for leaf in jax.tree.leaves(tree)):
         raise UserError(
             f"Training diverged at step {step} of {task.name}. "
-            f"Lower --config.{task.stage}.learning_rate and use a new --workdir."
+            f"Lower --config.{task.section}.learning_rate and use a new --workdir."
         )
 
 
@@ -108,7 +127,7 @@ def _loss_log(task: Task, start: int) -> Iterator[Callable[[int, np.ndarray], No
 
         def record(step: int, losses: np.ndarray) -> None:
             for fold, loss in enumerate(losses.reshape(-1)):
-                writer.add_scalar(f"{task.stage}/loss" + (f"_fold{fold}" if losses.ndim else ""), loss, step)
+                writer.add_scalar(f"{task.section}/loss" + (f"_fold{fold}" if losses.ndim else ""), loss, step)
 
         yield record
 

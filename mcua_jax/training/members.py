@@ -1,120 +1,167 @@
-"""The second stage: one fold's context networks, trained on the features of its backbone."""
+"""Stage 3: one fold's patch head and context networks, fitted to the features of its backbone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mcua_jax import devices
-from mcua_jax.config import Config, Context
-from mcua_jax.data.augment import ORIENTATIONS
-from mcua_jax.models.branch import to_features
-from mcua_jax.models.context import ContextNetwork, Hidden, member_count
-from mcua_jax.models.net import Net, Weights, weights_of
+from mcua_jax.config import Context
+from mcua_jax.models.branch import with_patch_logits
+from mcua_jax.models.context import ContextNetwork, Features
+from mcua_jax.models.graph import Graph, Tree, Variables, updated_batch_stats
+from mcua_jax.models.layers import Standardise
+from mcua_jax.training import checkpoints, storage
 from mcua_jax.training.batches import class_weights, shuffled
-from mcua_jax.training.features import FeatureTable, Pairs, padded, pairs
-from mcua_jax.training.finetune import Advance
+from mcua_jax.training.features import FeatureTable, Pairs, pairs, training_views
+from mcua_jax.training.job import MEMBERS, Job, training_images
+from mcua_jax.training.loop import Plan, Task, optimise
 from mcua_jax.training.optimiser import TrainState, cross_entropy, gradient_step, start_training, step_count
-from mcua_jax.training.probe import Pooled, centre_and_spread, fit_probe
+from mcua_jax.training.probe import Pooled, fit_probe, mean_and_std
+from mcua_jax.training.storage import FoldMembers
 
 _SAMPLE_VALUES = 2**27  # what the probe and the normaliser may hold in memory at once
 _READ_ROWS = 64
 
 
-def training_views(context: Context) -> Int[np.ndarray, " view"]:
-    return np.concatenate([np.arange(context.clean_views), ORIENTATIONS + np.arange(context.augmented_views)])
-
-
-def context_step(
-    net: Net[ContextNetwork],
-    settings: Context,
-    state: TrainState,
-    head: Weights,
-    values: Float[Array, "image patch value"],
-    labels: Int[Array, " image"],
-    weights: Float[Array, " image"],
-    key: PRNGKeyArray,
-    step: Int[Array, ""] | int,
-) -> tuple[TrainState, Float[Array, ""]]:
-    """One update of the members in `net`. They share no parameter, so their losses add. Returns their mean loss."""
-    features, members = to_features(head, devices.spread(values)), member_count(net)
-    keys = jax.random.split(jax.random.fold_in(key, step), (len(labels), members))
-
-    def loss_of(own: Weights) -> tuple[Array, Weights]:
-        network = net.bind(own)
-        hidden = network.trunk(features, training=True)
-        logits = jax.vmap(lambda hidden, keys: network.head(hidden, keys))(hidden, keys)
-        losses = cross_entropy(logits, labels, settings.label_smoothing)
-        return (weights * losses.sum(1)).mean(), weights_of(network)
-
-    state, loss = gradient_step(settings, state, loss_of)
-    return state, loss / members
-
-
-def _trunk(net: Net[ContextNetwork], weights: Weights, head: Weights, values: Array) -> Hidden:
-    return net.bind(weights).trunk(to_features(head, devices.spread(values)))
+class FeatureBatch(NamedTuple):
+    features: Features
+    labels: Int[Array | np.ndarray, " image"]
+    example_weights: Float[Array | np.ndarray, " image"]
 
 
 @dataclass(frozen=True)
 class TrainingSet:
     """One fold's training images. Nothing else of the table, and no other label, is read."""
 
-    config: Config
+    job: Job
     table: FeatureTable
-    images: Int[np.ndarray, " training_image"]
-    labels: Int[np.ndarray, " image"]
-    classes: int
+    fold: int
+
+    @cached_property
+    def images(self) -> Int[np.ndarray, " image"]:
+        return training_images(self.job.images, self.fold)
 
     @cached_property
     def rows(self) -> Pairs:
-        return pairs(self.images, training_views(self.config.context))
+        return pairs(self.images, training_views(self.job.config.context))
 
     @cached_property
     def class_weights(self) -> Float[np.ndarray, " class"]:
-        return class_weights(self.labels[self.images], self.classes, self.config.balance_classes)
+        job = self.job
+        return class_weights(job.images.labels[self.images], len(job.run.classes), job.config.balance_classes)
+
+    def batch(self, rows: Pairs) -> FeatureBatch:
+        labels = self.job.images.labels[rows[:, 0]]
+        return FeatureBatch(self.table.take(rows), labels, self.class_weights[labels])
 
     @cached_property
-    def _sample(self) -> tuple[Pooled, Int[np.ndarray, " row"]]:
-        """Pooled features and labels of all rows or, in a large set, of as many as fit."""
-        size = self.table.extractor.model.backbone.pooled_size
-        room = max(_SAMPLE_VALUES // (size * self.table.cached.rows.shape[0]), 1)
-        rows = self.rows[np.sort(np.random.default_rng(self.config.seed).permutation(len(self.rows))[:room])]
+    def sample(self) -> tuple[Pooled, Int[np.ndarray, " row"]]:
+        """Pooled features and labels of all rows or, in a large set, of as many as fit in memory."""
+        model = self.job.model
+        values_per_row = len(model.origins(model.branch.context_stride)) * model.backbone.module.pooled_size
+        room = max(_SAMPLE_VALUES // values_per_row, 1)
+        order = np.random.default_rng(self.job.config.seed).permutation(len(self.rows))
+        rows = self.rows[np.sort(order[:room])]
         chunks = np.array_split(rows, len(rows) // _READ_ROWS + 1)
-        pooled = np.concatenate([self.table.read(chunk)[..., :size].astype(np.float32) for chunk in chunks])
-        return pooled, self.labels[rows[:, 0]]
+        pooled = np.concatenate([self.table.read(chunk).pooled.astype(np.float32) for chunk in chunks])
+        return pooled, self.job.images.labels[rows[:, 0]]
 
     @cached_property
-    def _normaliser(self) -> Weights:
-        return dict(zip(("centre", "spread"), centre_and_spread(self._sample[0]), strict=True))
+    def mean_and_std(self) -> tuple[Float[np.ndarray, " feature"], Float[np.ndarray, " feature"]]:
+        return mean_and_std(self.sample[0])
 
-    def probe(self) -> Weights:
-        return fit_probe(*self._sample, self.class_weights, self.config.finetune)
 
-    def plan(self, net: Net[ContextNetwork], head: Weights, key: PRNGKeyArray) -> tuple[TrainState, Advance, int]:
-        """The first state, the function that advances it by a step, and the number of steps."""
-        steps = step_count(self.config.context, len(self.rows))
-        # Only a schedule reads the step count, and leaving it out lets uneven folds share a compiled step.
-        settings = replace(self.config.context, steps=steps if self.config.context.schedule == "cosine" else None)
-        initial_key, dropout_key = jax.random.split(key)
-        weights, seed = net.initialise(initial_key), tuple(jax.random.key_data(key).tolist())
-        if "centre" in weights:
-            weights |= self._normaliser
+def fit_members(data: TrainingSet, finetuned_head: Tree) -> FoldMembers:
+    """The fold's patch head and context networks, trained or restored."""
+    job, fold = data.job, data.fold
+    run, model, settings = job.run, job.model, job.config.finetune
+    if not storage.head_path(run, job.name, fold).exists():
+        needs_probe = model.backbone.module.is_frozen or settings.refit_head
+        head = fit_probe(*data.sample, data.class_weights, settings) if needs_probe else finetuned_head
+        storage.save_head(run, job.name, fold, head)
+    head = storage.restore_head(run, model, fold)
+    for number in range(len(model.networks)):
+        path = storage.network_path(run, job.name, fold, number)
+        if not path.exists():
+            checkpoints.save(path, checkpoints.by_name(train_network(data, head, number)))
+    return storage.restore_members(run, model, fold, samplers=())
 
-        def advance(state: TrainState, step: int) -> tuple[TrainState, Array]:
-            rows = self.rows[shuffled(seed, len(self.rows), step, settings.batch_size)]
-            labels = self.labels[rows[:, 0]]
-            batch = self.table.take(rows), labels, self.class_weights[labels]
-            return devices.jit(context_step, 2, (2,))(net, settings, state, head, *batch, dropout_key, step)
 
-        return start_training(net, settings, weights), advance, steps
+def train_network(data: TrainingSet, head: Tree, number: int, replica: int = 0) -> Variables:
+    """Trains the branch's context network of this number. Each `replica` starts from another seed."""
+    job = data.job
+    graph, settings = job.model.networks[number], job.config.context
+    key = job.key_for(MEMBERS, data.fold, number, replica)
+    init_key, dropout_key = jax.random.split(key)
+    network = graph.init(init_key)
+    for _, layer in nnx.iter_modules(network):
+        if isinstance(layer, Standardise):
+            layer.mean[...], layer.std[...] = data.mean_and_std
 
-    def hidden(self, net: Net[ContextNetwork], weights: Weights, head: Weights) -> tuple[Hidden, Int[Array, " image"]]:
-        """The trunk's result for the plain view of every training image, and their labels."""
-        rows, size = pairs(self.images, np.arange(1)), self.config.context.batch_size
-        batches = (self.table.take(padded(rows[start : start + size], size)) for start in range(0, len(rows), size))
-        parts = [jax.device_get(devices.jit(_trunk, 1)(net, weights, head, values)) for values in batches]
-        hidden = jax.tree.map(lambda *arrays: jnp.asarray(np.concatenate(arrays)[: len(rows)]), *parts)
-        return hidden, jnp.asarray(self.labels[self.images])
+    steps = step_count(settings, len(data.rows))
+    # Only a schedule reads the step count, and leaving it out lets uneven folds share a compiled step.
+    settings = replace(settings, steps=steps if settings.schedule == "cosine" else None)
+    seed = tuple(jax.random.key_data(key).tolist())
+    head = devices.replicate(head)
+    jitted_step = jitted_context_step()
+
+    def advance(state: TrainState, step: int) -> tuple[TrainState, Array]:
+        rows = data.rows[shuffled(seed, len(data.rows), step, settings.batch_size)]
+        return jitted_step(graph, settings, state, head, data.batch(rows), dropout_key, step, devices.mesh())
+
+    name = f"{job.name}/fold{data.fold}/context{number}" + (f"-seed{replica}" if replica else "")
+    # On the host, so that no two of the donated arrays share a buffer.
+    first_state = start_training(settings, jax.device_get(Variables.of(network)))
+    state = optimise(Task(job.run, name, "context", settings.network), Plan(first_state, advance, steps))
+    return jax.device_get(state.variables)
+
+
+def jitted_context_step() -> Callable[..., tuple[TrainState, Array]]:
+    static = "graph", "settings", "mesh"
+    return jax.jit(context_step, static_argnames=static, donate_argnames="state", out_shardings=devices.replicated())
+
+
+def context_step(
+    graph: Graph[ContextNetwork],
+    settings: Context,
+    state: TrainState,
+    head: Tree,
+    batch: FeatureBatch,
+    key: PRNGKeyArray,
+    step: Int[Array, ""] | int,
+    mesh: Mesh | None = None,
+) -> tuple[TrainState, Float[Array, ""]]:
+    """One update of a network's members, and their mean loss. They share no parameter, so their losses add.
+
+    `head` is the patch head. With a `mesh`, the images are divided over it.
+
+    >>> import mcua_jax
+    >>> model, settings = mcua_jax.init("demo", classes=3, image_size=(96, 64)), Context()
+    >>> (graph,), head = model.branches["tiny"].networks, model.params["tiny"]["backbone"]["head"]
+    >>> state = start_training(settings, Variables.of(graph.init(jax.random.key(0))))
+    >>> batch = FeatureBatch(Features(np.ones((4, 6, 32), np.float32)), np.zeros(4, int), np.ones(4))
+    >>> step = jax.jit(context_step, static_argnames=("graph", "settings"))
+    >>> state, loss = step(graph, settings, state, head, batch, jax.random.key(1), 0)
+    >>> loss.shape
+    ()
+    """
+    features = with_patch_logits(head, devices.shard_batch(batch.features, mesh))
+
+    def loss_fn(params: Tree) -> tuple[Array, Tree]:
+        network = graph.bind(Variables(params, state.batch_stats))
+        network.train(expects_gradient=True)
+        logits = network(features, jax.random.fold_in(key, step))
+        losses = cross_entropy(logits, jnp.asarray(batch.labels), settings.label_smoothing)
+        loss = (batch.example_weights * losses.sum(axis=1)).mean()
+        return loss, updated_batch_stats(network, state.batch_stats)
+
+    new_state, loss = gradient_step(settings, state, loss_fn)
+    return new_state, loss / graph.module.member_count

@@ -1,1 +1,1 @@
-"""Samplers, scores, combiners, the gate and its calibration."""
+"""Scores, combiners, the gate and its calibration. They work on logits, and import no model."""

@@ -1,10 +1,19 @@
-"""From ballots to a class or a referral, with thresholds that never see the images they are used on."""
+"""From ballots to a class or a referral, with thresholds that never see the images they are used on.
+
+    logits -> Members -> a combiner's Ballot -> Votes of the fold models -> Decisions at a threshold
+
+The examples use four images and one member, which is sure of the first three:
+
+>>> from mcua_jax.uncertainty.combiners import hard_gate
+>>> from mcua_jax.uncertainty.scores import entropy
+>>> members = Members.from_logits(np.reshape([[9, 0], [0, 9], [9, 0], [0.1, 0]], (4, 1, 1, 2)))
+>>> labels, folds = np.array([0, 1, 0, 1]), np.array([0, 0, 1, 1])
+"""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -13,18 +22,7 @@ from mcua_jax.uncertainty.combiners import Ballot, Combiner, Members, Record
 from mcua_jax.uncertainty.scores import Score
 
 Thresholds = Float[np.ndarray, " image"] | float
-
-
-class Decisions(NamedTuple):
-    """`probabilities` are the voters' for an answered image, and the static ensemble's for a referred one."""
-
-    answered: Bool[np.ndarray, " image"]
-    probabilities: Float[np.ndarray, "image class"]
-    voting: Bool[np.ndarray, "image model member"]
-
-    @property
-    def classes(self) -> Int[np.ndarray, " image"]:
-        return self.probabilities.argmax(-1)
+UNCERTAIN = "uncertain"
 
 
 @dataclass(frozen=True)
@@ -32,35 +30,40 @@ class Votes:
     """The ballots of one or more fold models. Each is gated on its own, and a majority of them must answer."""
 
     means: Float[np.ndarray, "image model member class"]
-    weights: Float[np.ndarray, "image model member"]
+    member_weights: Float[np.ndarray, "image model member"]
     member_uncertainty: Float[np.ndarray, "image model member"]
 
     @classmethod
     def of(cls, models: Sequence[Members], ballots: Sequence[Ballot]) -> "Votes":
-        weights, uncertainty = (np.stack(column, 1) for column in zip(*ballots, strict=True))
-        return cls(np.stack([members.means for members in models], 1), weights, uncertainty)
+        return cls(
+            means=np.stack([members.means for members in models], axis=1),
+            member_weights=np.stack([ballot.weights for ballot in ballots], axis=1),
+            member_uncertainty=np.stack([ballot.uncertainty for ballot in ballots], axis=1),
+        )
 
     @cached_property
     def static(self) -> Float[np.ndarray, "image class"]:
         """The static ensemble: the mean of every member."""
-        return self.means.mean((1, 2))
+        return self.means.mean(axis=(1, 2))
 
     @cached_property
     def uncertainty(self) -> Float[np.ndarray, " image"]:
         """An image is answered exactly when this is below the threshold."""
-        surest = np.sort(self.member_uncertainty.min(2), 1)
+        surest = np.sort(self.member_uncertainty.min(axis=2), axis=1)
         return surest[:, surest.shape[1] // 2]
 
-    def decide(self, threshold: Thresholds) -> Decisions:
-        answered = self.uncertainty < threshold
-        voting = (self.member_uncertainty < np.reshape(threshold, (-1, 1, 1))) & answered[:, None, None]
-        weights = self.weights * voting
-        weights /= np.maximum(weights.sum(2, keepdims=True), sys.float_info.min)
-        pooled = (weights.reshape(len(weights), 1, -1) @ self.means.reshape(len(weights), -1, self.means.shape[-1]))[
-            :, 0
-        ]
+    def decide(self, threshold: Thresholds, quality: np.ndarray | str = "") -> "Decisions":
+        """`quality` holds, for each image, a reason to refer it whatever the members say, or an empty string."""
+        answered = (self.uncertainty < threshold) & (quality == "")
+        is_sure = self.member_uncertainty < np.reshape(threshold, (-1, 1, 1))
+        voting = is_sure & answered[:, None, None]
+        weights = self.member_weights * voting
+        weights /= np.maximum(weights.sum(axis=2, keepdims=True), sys.float_info.min)
+        images, *_, classes = self.means.shape
+        pooled = (weights.reshape(images, 1, -1) @ self.means.reshape(images, -1, classes))[:, 0]
         pooled[~answered] = self.static[~answered]
-        return Decisions(answered, pooled / pooled.sum(1, keepdims=True), voting)
+        probabilities = pooled / pooled.sum(axis=1, keepdims=True)
+        return Decisions(self, threshold, np.broadcast_to(quality, images), answered, probabilities, voting)
 
     @cached_property
     def _unanimous_classes(self) -> Int[np.ndarray, " image"] | None:
@@ -71,12 +74,42 @@ class Votes:
     def answers(self, threshold: float) -> tuple[Bool[np.ndarray, " image"], Int[np.ndarray, " image"]]:
         """Which images are answered, and with what class. Quicker than `decide` over many thresholds."""
         classes = self._unanimous_classes
-        return self.uncertainty < threshold, self.decide(threshold).classes if classes is None else classes
+        if classes is None:
+            classes = self.decide(threshold).classes
+        return self.uncertainty < threshold, classes
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """`probabilities` are the voters' for an answered image, and the static ensemble's for a referred one."""
+
+    votes: Votes
+    thresholds: Thresholds
+    quality: np.ndarray
+    answered: Bool[np.ndarray, " image"]
+    probabilities: Float[np.ndarray, "image class"]
+    voting: Bool[np.ndarray, "image model member"]
+
+    @property
+    def classes(self) -> Int[np.ndarray, " image"]:
+        return self.probabilities.argmax(axis=-1)
+
+    @cached_property
+    def referrals(self) -> np.ndarray:
+        """Why each image is referred, or an empty string."""
+        by_gate = np.where(self.answered, "", UNCERTAIN)
+        return np.where(self.quality == "", by_gate, self.quality)
 
 
 def referral_threshold(uncertainty: Float[np.ndarray, " image"], share: float) -> float:
-    """The threshold that refers `share` of these images, or fewer where they tie."""
-    return float(np.nextafter(np.quantile(uncertainty, 1 - share), np.inf)) if share else sys.float_info.max
+    """The threshold that refers `share` of these images, or fewer where they tie.
+
+    >>> round(referral_threshold(np.arange(101.0), share=0.1), 6)
+    90.0
+    """
+    if not share:
+        return sys.float_info.max
+    return float(np.nextafter(np.quantile(uncertainty, 1 - share), np.inf))
 
 
 def cross_fit(
@@ -87,44 +120,40 @@ def cross_fit(
     combiner: Combiner,
     target_referral: float,
 ) -> tuple[Votes, Float[np.ndarray, " image"]]:
-    """Votes and thresholds for held-out images. What a fold is judged by is learnt from the other folds alone."""
+    """Votes and thresholds for held-out images. What a fold is judged by is learnt from the other folds alone.
+
+    >>> votes, thresholds = cross_fit(members, labels, folds, entropy, hard_gate, target_referral=0.1)
+    >>> votes.decide(thresholds).referrals.tolist()
+    ['', '', '', 'uncertain']
+    """
     if len(np.unique(folds)) < 2:
         raise ValueError("cross-fitting needs at least two folds")
-    weights, uncertainty = np.empty((2, *members.samples.shape[:2]))
+    member_weights = np.empty(members.samples.shape[:2])
+    uncertainty = np.empty(members.samples.shape[:2])
     thresholds = np.empty(len(labels))
     for fold in np.unique(folds):
-        own = folds == fold
-        ballot = combiner(members, score, Record(members.means[~own], labels[~own]))
-        weights[own], uncertainty[own] = ballot.weights[own], ballot.uncertainty[own]
-        thresholds[own] = referral_threshold(ballot.uncertainty[~own].min(1), target_referral)
-    return Votes.of([members], [Ballot(weights, uncertainty)]), thresholds
+        in_fold = folds == fold
+        ballot = combiner(members, score, Record(members.means[~in_fold], labels[~in_fold]))
+        member_weights[in_fold] = ballot.weights[in_fold]
+        uncertainty[in_fold] = ballot.uncertainty[in_fold]
+        thresholds[in_fold] = referral_threshold(ballot.uncertainty[~in_fold].min(axis=1), target_referral)
+    return Votes.of([members], [Ballot(member_weights, uncertainty)]), thresholds
 
 
-@dataclass(frozen=True)
-class FittedGate:
-    """A gate for new images, learnt from all the held-out ones."""
+def fit_gate(
+    members: Members, labels: Int[np.ndarray, " image"], score: Score, combiner: Combiner, target_referral: float
+) -> tuple[Callable[[Sequence[Members]], Votes], float]:
+    """For new images: a function from each fold model's members to votes, and a threshold.
 
-    score: Score
-    combiner: Combiner
-    record: Record
-    threshold: float
+    Both are learnt from all the held-out images.
 
-    @classmethod
-    def fit(
-        cls,
-        members: Members,
-        labels: Int[np.ndarray, " image"],
-        score: Score,
-        combiner: Combiner,
-        target_referral: float,
-    ) -> "FittedGate":
-        record = Record(members.means, labels)
-        uncertainty = combiner(members, score, record).uncertainty.min(1)
-        return cls(score, combiner, record, referral_threshold(uncertainty, target_referral))
+    >>> vote, threshold = fit_gate(members, labels, entropy, hard_gate, target_referral=0.25)
+    >>> vote([Members.from_logits(np.reshape([0, 20], (1, 1, 1, 2)))]).decide(threshold).answered.tolist()
+    [True]
+    """
+    record = Record(members.means, labels)
 
-    def votes(self, models: Sequence[Members]) -> Votes:
-        return Votes.of(models, [self.combiner(members, self.score, self.record) for members in models])
+    def vote(models: Sequence[Members]) -> Votes:
+        return Votes.of(models, [combiner(model, score, record) for model in models])
 
-
-def by_model(logits: Float[np.ndarray, "image model member sample class"]) -> list[Members]:
-    return [Members.from_logits(model) for model in logits.swapaxes(0, 1)]
+    return vote, referral_threshold(vote([members]).uncertainty, target_referral)

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mcua_jax.models.hopper import convolution, tilings
-from mcua_jax.models.hopper.convolution import Finish, Operands
-from mcua_jax.models.hopper.kernel_gradient import kernel_gradient
-from mcua_jax.models.hopper.strips import to_lines, to_maps
-from mcua_jax.models.hopper.tilings import FEWEST_INPUTS, FEWEST_OUTPUTS, Tiling
-from mcua_jax.models.shapes import Affine, Kernel, Maps, Sums
+from mcua_jax.kernels.derivatives import without_derivative
+from mcua_jax.kernels.hopper import convolution, tilings
+from mcua_jax.kernels.hopper.convolution import Finish, Operands
+from mcua_jax.kernels.hopper.kernel_gradient import kernel_gradient
+from mcua_jax.kernels.hopper.strips import to_lines, to_maps
+from mcua_jax.kernels.hopper.tilings import FEWEST_INPUTS, FEWEST_OUTPUTS, Tiling
+from mcua_jax.kernels.shapes import Affine, Kernel, Maps, Sums
 
 Input = tuple[Maps, Affine | None]
 
@@ -32,10 +33,14 @@ def _run(
     spread: int = 1,
 ) -> tuple[Any, Any]:
     """The result and the sums, where `finish` gives them. With `beside`, the result has its shape."""
-    (maps, before), (side, _, inputs, outputs) = x, kernel.shape[-4:]
+    maps, before = x
+    side, _, inputs, outputs = kernel.shape[-4:]
+    has_spare_channels = inputs < maps.shape[-1]
     if side == 1:
-        maps, stride = maps[:, ::stride, ::stride], 1
-    batch, height, width, channels = (maps := _widened(maps, -1, FEWEST_INPUTS)).shape
+        maps = maps[:, ::stride, ::stride]
+        stride = 1
+    maps = _widened(maps, -1, FEWEST_INPUTS)
+    batch, height, width, channels = maps.shape
     width = (width + (side - 1) // 2 * 2 - side) // stride + 1
     shape = (batch, height // stride, width, outputs) if beside is None else beside.shape
     flat = side == spread == 1
@@ -48,9 +53,9 @@ def _run(
         after,
         None if beside is None else to_lines(beside, spread, flat),
         # With the count of channels as data, all layers of a dense block share one compiled kernel.
-        jnp.full(1, -(-inputs // tiling.inputs)) if inputs < x[0].shape[-1] else None,
+        jnp.full(1, -(-inputs // tiling.inputs)) if has_spare_channels else None,
     )
-    y, sums = _sharing_cores(target, finish, tiling)(operands)
+    y, sums = without_derivative(_sharing_cores(target, finish, tiling))(operands)
     return y if y is None else to_maps(y, batch, shape[2]), sums
 
 
@@ -68,9 +73,9 @@ def _sharing_cores(shape: tuple[int, ...], finish: Finish, tiling: Tiling) -> Ca
     return function
 
 
-def _scaled(total: Array, skip: Array | None, scale: Array | None, shift: Array) -> tuple[Array, tuple]:
+def _scaled(total: Array, residual: Array | None, scale: Array | None, shift: Array) -> tuple[Array, tuple]:
     total = total if scale is None else total * scale + shift
-    return total if skip is None else total + skip, ()
+    return total if residual is None else total + residual, ()
 
 
 def _rectified(*tiles: Array) -> tuple[Array, tuple]:
@@ -91,8 +96,8 @@ def _through_rectifier(total: Array, x: Array, scale: Array, shift: Array) -> tu
     return passed * scale, (passed * x, passed)
 
 
-def convolve(x: Input, kernel: Kernel, after: Affine | None, skip: Maps | None, stride: int, rectify: bool) -> Maps:
-    return _run(x, kernel, stride, _rectified if rectify else _scaled, after, skip)[0]
+def convolve(x: Input, kernel: Kernel, after: Affine | None, residual: Maps | None, stride: int, relu: bool) -> Maps:
+    return _run(x, kernel, stride, _rectified if relu else _scaled, after, residual)[0]
 
 
 def sums(x: Input, kernel: Kernel) -> Sums:
@@ -110,8 +115,10 @@ def _forward(x: Input, kernel: Kernel, stride: int) -> tuple[tuple[Maps, Sums], 
 
 
 def _backward(stride: int, saved: tuple[Input, Kernel, Maps], gradients: tuple[Maps, Sums]) -> tuple[Input, Kernel]:
-    (x, kernel, y), (direct, (of_sum, of_squares)) = saved, gradients
-    (maps, before), (side, _, inputs, outputs) = x, kernel.shape
+    x, kernel, y = saved
+    maps, before = x
+    side, _, inputs, outputs = kernel.shape
+    direct, (of_sum, of_squares) = gradients
     gradient = (direct + of_sum + 2 * of_squares * y).astype(y.dtype)
     transposed = _widened(kernel, 2, FEWEST_OUTPUTS).swapaxes(2, 3)
     # Where windows do not overlap, each place in a window is a 1x1 convolution of its own.
@@ -119,9 +126,13 @@ def _backward(stride: int, saved: tuple[Input, Kernel, Maps], gradients: tuple[M
     blank = jnp.zeros_like(_widened(maps, -1, FEWEST_OUTPUTS))
     finish, beside = (_scaled, blank) if before is None else (_through_rectifier, maps)
     of_maps, of_before = _run((gradient, None), transposed, 1, finish, before, beside, stride)
-    lines = to_lines(_widened(maps, -1, FEWEST_INPUTS), stride, False), before, to_lines(gradient, 1, False)
-    of_kernel = kernel_gradient(*lines, side, tilings.for_gradient(outputs))[:, :, :inputs].astype(kernel.dtype)
-    return jax.tree.unflatten(jax.tree.structure(x), jax.tree.leaves((of_maps[..., :inputs], of_before))), of_kernel
+    of_x = jax.tree.unflatten(jax.tree.structure(x), jax.tree.leaves((of_maps[..., :inputs], of_before)))
+
+    input_lines = to_lines(_widened(maps, -1, FEWEST_INPUTS), stride, flat=False)
+    gradient_lines = to_lines(gradient, 1, flat=False)
+    walk = functools.partial(kernel_gradient, side=side, walk=tilings.for_gradient(outputs))
+    of_kernel = without_derivative(walk)(input_lines, before, gradient_lines)
+    return of_x, of_kernel[:, :, :inputs].astype(kernel.dtype)
 
 
 convolve_with_sums.defvjp(_forward, _backward)

@@ -16,10 +16,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from mcua_jax.models.hopper import strips
-from mcua_jax.models.hopper.strips import Index, Lines, Ref, Strip, as_matrix, per_channel, shared, unravel
-from mcua_jax.models.hopper.tilings import GROUP, Tiling
-from mcua_jax.models.shapes import Affine, Sums
+from mcua_jax.kernels.hopper import strips
+from mcua_jax.kernels.hopper.strips import Index, Lines, Ref, Strip, as_matrix, per_channel, shared, unravel
+from mcua_jax.kernels.hopper.tilings import GROUP, Tiling
+from mcua_jax.kernels.shapes import Affine, Sums
 
 # From a tile of products, that tile of `beside`, and the two rows of `after`: what to store, and what to sum.
 Finish = Callable[..., tuple[Array | None, Sequence[Array]]]
@@ -100,7 +100,7 @@ def _multiply(plan: _Plan, given: Operands, scratch: _Scratch, sources: list[Str
         if affine:
             inside = strip.inside(given.x.shape, size) if plan.side > 2 else None
             # Rounding the scales and shifts of a dense block's input more than doubles a trained DenseNet's error.
-            x = strips.rectified(x, affine, inside, exact=given.chunks is not None)
+            x = strips.affine_relu(x, affine, inside, exact=given.chunks is not None)
         for line, total in enumerate(totals):
             if 0 <= (tap := n - line * plan.stride) < plan.side:
                 plgpu.wgmma(total, x, scratch.kernels.at[slot, tap])
@@ -172,7 +172,7 @@ def _outputs_of(finish: Finish) -> tuple[bool, bool]:
     return stored is not None, bool(terms)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@functools.partial(jax.jit, static_argnames=("shape", "finish", "tiling"))
 def convolve(
     given: Operands, shape: tuple[int, ...], finish: Finish, tiling: Tiling
 ) -> tuple[Lines | None, Sums | None]:

@@ -6,7 +6,7 @@ Every size here has run on an H100. Two or three blocks share a core, so that on
 import math
 from typing import NamedTuple
 
-from mcua_jax.models.shapes import Affine, Kernel, Maps
+from mcua_jax.kernels.shapes import Affine, Kernel, Maps
 
 GROUP = 8  # images
 FEWEST_INPUTS, FEWEST_OUTPUTS = 16, 32

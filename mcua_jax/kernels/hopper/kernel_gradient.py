@@ -1,4 +1,4 @@
-"""The gradient of a convolution's weights, with the input normalised and rectified again on the way.
+"""The gradient of a convolution's weights, with the input put through its norm and ReLU again on the way.
 
 A block owns one piece of the weights and a share of the map. It walks across the lines, with an empty line between
 runs. At stride 1 it keeps the last three strips of the result's gradient, so that each input strip serves three taps.
@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mcua_jax.models.hopper import strips
-from mcua_jax.models.hopper.strips import Index, Lines, Ref, Strip, as_matrix, per_channel, shared, unravel
-from mcua_jax.models.hopper.tilings import GROUP, Walk
-from mcua_jax.models.shapes import Affine, Kernel
+from mcua_jax.kernels.hopper import strips
+from mcua_jax.kernels.hopper.strips import Index, Lines, Ref, Strip, as_matrix, per_channel, shared, unravel
+from mcua_jax.kernels.hopper.tilings import GROUP, Walk
+from mcua_jax.kernels.shapes import Affine, Kernel
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jax.jit, static_argnames=("side", "walk"))
 def kernel_gradient(x: Lines, before: Affine | None, gradient: Lines, side: int, walk: Walk) -> Kernel:
     stride, inputs, (lines, pixels, _, groups, _, outputs) = x.shape[2], x.shape[-1], gradient.shape
     padding, taps = (side - 1) // 2, side if stride == 1 else 1
@@ -58,7 +58,7 @@ def kernel_gradient(x: Lines, before: Affine | None, gradient: Lines, side: int,
                 plgpu.barrier_wait(filled.at[slot])
                 z = strips.read(as_matrix(xs.at[slot]).T)
                 if affine:
-                    z = strips.rectified(z, affine, source(turn).inside(x.shape, size, 1) if padding else None)
+                    z = strips.affine_relu(z, affine, source(turn).inside(x.shape, size, 1) if padding else None)
                 for tap, total in enumerate(totals):
                     plgpu.wgmma(total, z, as_matrix(gradients.at[jax.lax.rem(turn - tap, walk.slots)]))
                 plgpu.wgmma_wait(0)

@@ -1,8 +1,9 @@
-"""Names for the arrays that layers and kernels exchange."""
+"""Names for the arrays that the kernels exchange."""
 
 from jaxtyping import Array, Float
 
-Maps = Float[Array, "batch height width channel"]
+from mcua_jax.models.layers import Maps as Maps
+
 Kernel = Float[Array, "side side inputs outputs"]
 Vector = Float[Array, " channel"]
 Affine = Float[Array, "2 channel"]  # a scale, then a shift

@@ -1,4 +1,4 @@
-"""Products, convolutions and sums in the forms that XLA runs well on a CPU. `kernels.py` chooses when to use them.
+"""Products, convolutions and sums in the forms that XLA runs well on a CPU. `ops.py` chooses when to use them.
 
 XLA uses a CPU's bfloat16 instructions only for a matrix product with a float32 result. Its convolutions do not, and
 their gradients can be a hundred times slower inside a loop. So everything here is such a product, or a call to oneDNN.
@@ -13,14 +13,15 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from mcua_jax.models import onednn
-from mcua_jax.models.shapes import Kernel, Maps, Sums
+from mcua_jax.kernels import onednn
+from mcua_jax.kernels.derivatives import as_bits
+from mcua_jax.kernels.shapes import Kernel, Maps, Sums
 
 _STRIP = 4096
 
 
 def _product(subscripts: str, left: Array, right: Array, result_type: DTypeLike = jnp.float32) -> Array:
-    if onednn.serves(left):
+    if onednn.serves(left.dtype):
         return onednn.product(subscripts, left, right, result_type)
     return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32).astype(result_type)
 
@@ -47,13 +48,15 @@ def _channel_sums(term: Callable[..., Array], *arrays: Array) -> Float[Array, " 
     """Sums `term` of bfloat16 arrays in float32. A plain sum would write out every term; this writes an eighth."""
     channels = arrays[0].shape[-1]
     stacks = [as_bits(x).reshape(math.gcd(x.size // channels, 8), -1, channels) for x in arrays]
-    # Widened by hand, because XLA would share one widened copy between two sums.
-    terms = [
-        term(*((part.astype(jnp.uint32) << 16).view(jnp.float32) for part in parts))
-        for parts in zip(*stacks, strict=True)
-    ]
+    terms = [term(*map(_widen_bits, parts)) for parts in zip(*stacks, strict=True)]
     rows = functools.reduce(jnp.add, terms)
-    return (jax.lax.optimization_barrier(jnp.ones((2, len(rows)))) @ rows)[0]
+    ones = jax.lax.optimization_barrier(jnp.ones((2, len(rows))))
+    return (ones @ rows)[0]
+
+
+def _widen_bits(bits: Array) -> Array:
+    """From bfloat16's bits to float32, by hand, because XLA would share one widened copy between two sums."""
+    return (bits.astype(jnp.uint32) << 16).view(jnp.float32)
 
 
 @jax.custom_gradient
@@ -62,43 +65,24 @@ def sums(x: Maps) -> tuple[Sums, Callable]:
     return result, lambda gradient: (gradient[0] + 2 * gradient[1] * x).astype(x.dtype)
 
 
-def rescale(plain: Callable[..., Array], rectify: bool, *operands: Array) -> Array:
-    """`plain(scale, shift, x, *skip)`, which is `x * scale + shift + skip` and perhaps a ReLU."""
+def rescale(plain: Callable[..., Array], relu: bool, *operands: Array) -> Array:
+    """`plain(scale, shift, x, *residual)`, which is `x * scale + shift + residual` and perhaps a ReLU."""
 
     @jax.custom_gradient
-    def function(scale: Array, shift: Array, x: Array, *skip: Array) -> tuple[Array, Callable]:
+    def function(scale: Array, shift: Array, x: Array, *residual: Array) -> tuple[Array, Callable]:
         def passed(gradient: Array, *maps: Array) -> Array:
-            return jnp.where(plain(scale, shift, *maps) > 0, gradient, 0) if rectify else gradient
+            return jnp.where(plain(scale, shift, *maps) > 0, gradient, 0) if relu else gradient
 
         def backward(gradient: Array) -> tuple[Array, ...]:
-            of_scale = _channel_sums(lambda *parts: passed(*parts) * parts[1], gradient, x, *skip)
-            of_sum = passed(gradient, x, *skip)
-            return (
-                of_scale,
-                _channel_sums(passed, gradient, x, *skip),
-                (of_sum * scale).astype(x.dtype),
-                *[of_sum] * len(skip),
-            )
+            of_scale = _channel_sums(lambda *parts: passed(*parts) * parts[1], gradient, x, *residual)
+            of_sum = passed(gradient, x, *residual)
+            of_shift = _channel_sums(passed, gradient, x, *residual)
+            of_x = (of_sum * scale).astype(x.dtype)
+            return of_scale, of_shift, of_x, *[of_sum] * len(residual)
 
-        return plain(scale, shift, x, *skip), backward
+        return plain(scale, shift, x, *residual), backward
 
     return function(*operands)
-
-
-def shifts(x: Maps, side: int, stride: int, axis: int) -> list[Maps]:
-    """What each tap of a sliding window sees along one axis."""
-    return [jax.lax.slice_in_dim(x, tap, x.shape[axis] - side + 1 + tap, stride, axis) for tap in range(side)]
-
-
-def max_pool(padded: Maps) -> Maps:
-    for axis in (1, 2):
-        padded = functools.reduce(jnp.maximum, shifts(padded, 3, 2, axis))
-    return padded
-
-
-def as_bits(x: Array) -> Array:
-    """XLA would widen bfloat16 to float32 and back just to move it."""
-    return x.view(f"uint{8 * x.dtype.itemsize}")
 
 
 def _layout(x: Maps) -> tuple[int, int, int]:
@@ -125,10 +109,12 @@ def _side_by_side(line: Array, starts: list[Array], length: int, dtype: jnp.dtyp
 
 def _by_strips(x: Maps, kernel: Kernel) -> Maps:
     """A 3x3 convolution, over strips of pixels that stay in the cache."""
-    if onednn.serves(x):
+    if onednn.serves(x.dtype):
         return onednn.convolve(x, kernel, 1, 1)
-    (row, strips, length), line = _layout(x), _line(x)
-    (batch, height, width, inputs), outputs = x.shape, kernel.shape[-1]
+    row, strips, length = _layout(x)
+    line = _line(x)
+    batch, height, width, inputs = x.shape
+    outputs = kernel.shape[-1]
     matrix = kernel.swapaxes(1, 2).reshape(3 * inputs, 3 * outputs)
 
     def strip(start: Array) -> Array:
@@ -137,13 +123,16 @@ def _by_strips(x: Maps, kernel: Kernel) -> Maps:
         columns = jnp.split(_product("pi,io->po", rows, matrix), 3, -1)
         return as_bits((columns[0][:-2] + columns[1][1:-1] + columns[2][2:]).astype(x.dtype))
 
-    result = jax.lax.map(strip, jnp.arange(strips) * length).reshape(-1, outputs)
-    return result[: batch * (height + 1) * row].reshape(batch, -1, row, outputs)[:, :height, :width].view(x.dtype)
+    pixels = jax.lax.map(strip, jnp.arange(strips) * length).reshape(-1, outputs)
+    padded = pixels[: batch * (height + 1) * row].reshape(batch, -1, row, outputs)
+    return padded[:, :height, :width].view(x.dtype)
 
 
 def _backward(saved: tuple[Maps, Kernel], gradient: Maps) -> tuple[Maps, Kernel]:
     x, kernel = saved
-    (row, strips, length), line, gradient_line = _layout(x), _line(x), _line(gradient)
+    row, strips, length = _layout(x)
+    line = _line(x)
+    gradient_line = _line(gradient)
     inputs, outputs = kernel.shape[2:]
 
     def add_strip(total: Array, start: Array) -> tuple[Array, None]:

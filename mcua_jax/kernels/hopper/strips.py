@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from mcua_jax.models.hopper.tilings import GROUP
+from mcua_jax.kernels.hopper.tilings import GROUP
 
 Ref = Any
 Index = Array | int
@@ -100,7 +100,7 @@ def per_channel(vectors: Ref, first: Index, shape: tuple[int, ...], axis: int = 
     return [jax.lax.broadcast_in_dim(read(row, layout, optimized=False), shape, [axis]) for row in rows]
 
 
-def rectified(x: Array, affine: list[Array], inside: Array | None, exact: bool = False) -> Array:
+def affine_relu(x: Array, affine: list[Array], inside: Array | None, exact: bool = False) -> Array:
     """Bfloat16 takes one instruction for two values, and `exact` takes float32. `inside` zeroes the padding again."""
     wide, scale, shift = (term.astype(jnp.float32 if exact else x.dtype) for term in (x, *affine))
     x = jnp.maximum((wide * scale + shift).astype(x.dtype), 0)

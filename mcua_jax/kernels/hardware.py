@@ -1,0 +1,41 @@
+"""What the hardware at hand can do."""
+
+import functools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mcua_jax import devices
+
+HOPPER_JAX = 0, 11, 2  # the release that the GPU kernels ran with
+
+
+@functools.cache
+def _cpu_has_bfloat16() -> bool:
+    features = Path("/proc/cpuinfo")
+    return features.exists() and "avx512_bf16" in features.read_text()
+
+
+def _compute_capability() -> str:
+    return str(getattr(jax.local_devices()[0], "compute_capability", ""))
+
+
+def has_fast_bfloat16() -> bool:
+    if devices.platform() == "cpu":
+        return _cpu_has_bfloat16()
+    # NVIDIA cards before compute capability 8 only emulate it.
+    return not _compute_capability().startswith(("5.", "6.", "7."))
+
+
+def is_one_hopper() -> bool:
+    """Whether the kernels in `hopper/` can run. The compiler cannot divide them among devices."""
+    return _compute_capability() == "9.0" and jax.device_count() == 1 and jax.__version_info__ >= HOPPER_JAX
+
+
+def compute_dtype(precision: str) -> np.dtype:
+    """The type that the setting `precision` stands for here."""
+    if precision == "auto":
+        precision = "bfloat16" if has_fast_bfloat16() else "float32"
+    return jnp.dtype(precision)
