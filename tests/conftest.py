@@ -5,6 +5,7 @@ from helpers import tiny, write_images, write_manifest
 from hypothesis import settings
 
 import mcua_jax
+from mcua_jax.cli.tuning import tune_process
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -14,6 +15,7 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MCUA_CACHE", str(tmp_path_factory.mktemp("cache")))
+        tune_process()
         yield
 
 

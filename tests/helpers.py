@@ -5,12 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from flax import nnx
+from flax.traverse_util import path_aware_map
 
 from mcua_jax import load_config
 from mcua_jax.config import resolve
 from mcua_jax.data import quality, synthetic
+from mcua_jax.models.graph import Variables
 from mcua_jax.run import CROSS_VALIDATION, Images, Logits, Provenance, Run
 
 ROOT = Path(__file__).parent.parent
@@ -65,6 +69,26 @@ def mcua(*arguments, **options):
 
 def held_out_logits(folder):
     return Run.open(folder).logits(CROSS_VALIDATION).members["mc_dropout"][:, 0]
+
+
+def seeded_variables(graph, seed=0, dtype=np.float32):
+    """Values for a graph without compiling its initialisers. No norm is the identity, and no layer is zero."""
+    rng = np.random.default_rng(seed)
+
+    def draw(path, leaf):
+        noise = rng.standard_normal(leaf.shape, np.float32).astype(dtype)
+        if path[-1] == "kernel":
+            return noise / np.sqrt(np.prod(leaf.shape[:-1])).astype(dtype)
+        return np.exp(0.2 * noise) if path[-1] in ("scale", "scale1", "scale2", "var", "std") else 0.2 * noise
+
+    return Variables(*(path_aware_map(draw, tree) for tree in graph.shapes))
+
+
+def seeded_network(graph, seed=0, dtype=np.float32):
+    """The same for a context network, whose other variables hold its members' tuples."""
+    fresh = Variables.of(graph.init(jax.random.key(0)))
+    seeded, _ = graph.split(seeded_variables(graph, seed, dtype), (nnx.Param, nnx.BatchStat))
+    return fresh.merged(seeded)
 
 
 def noisy_logits(labels, members=4, samples=5, classes=3, seed=0):

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jax.interpreters import batching
 
 
 class Ref:
@@ -79,6 +81,32 @@ def unwritten(shape, dtype, **_):
     return Ref(np.full(shape, np.nan, dtype))
 
 
+def as_primitive(run, out_type):
+    """Lets JAX trace and map a function that needs real values. As on the card, each fold runs the whole grid."""
+    primitive = Primitive("simulated")
+    primitive.multiple_results = True
+    results, result_structure = jax.tree.flatten(out_type)
+    primitive.def_impl(lambda *arrays, structure: jax.tree.leaves(run(*structure.unflatten(arrays))))
+    primitive.def_abstract_eval(lambda *_, structure: [jax.core.ShapedArray(x.shape, x.dtype) for x in results])
+
+    def fold_by_fold(arrays, axes, structure):
+        pairs = list(zip(arrays, axes, strict=True))
+        folds = next(array.shape[axis] for array, axis in pairs if axis is not None)
+        by_fold = [
+            primitive.bind(*(x if axis is None else x.take(fold, axis) for x, axis in pairs), structure=structure)
+            for fold in np.arange(folds)
+        ]
+        return [jnp.stack(parts) for parts in zip(*by_fold, strict=True)], [0] * len(results)
+
+    batching.primitive_batchers[primitive] = fold_by_fold
+
+    def call(*operands):
+        arrays, structure = jax.tree.flatten(operands)
+        return result_structure.unflatten(primitive.bind(*arrays, structure=structure))
+
+    return call
+
+
 @contextlib.contextmanager
 def simulated():
     block, stores = [0], []
@@ -93,7 +121,7 @@ def simulated():
                 assert not stores and not any(barrier.copies for barrier in barriers), "a copy outlives its block"
             return jax.tree.map(lambda result: result[...], results)
 
-        return run
+        return as_primitive(run, out_type)
 
     def fetch(source, target, barrier):
         target.write(np.nan)
@@ -127,7 +155,6 @@ def simulated():
         mock.patch.multiple(plgpu, create=True, **gpu),
         mock.patch.object(pl, "run_scoped", lambda body, *shapes: body(*(Ref(np.zeros(s, "f")) for s in shapes))),
         mock.patch.object(jax.lax, "axis_index", lambda name: block[0]),
-        mock.patch.object(jax.custom_batching, "custom_vmap", lambda function: mock.Mock(side_effect=function)),
         jax.disable_jit(),
     ):
         yield

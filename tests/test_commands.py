@@ -36,6 +36,8 @@ def test_help_shows_the_commands_flags_and_an_example(name, capsys):
         (["train", "--config.gate.score=nope"], "no score named 'nope'"),
         (["train", "--config.gate.samplers=deterministic"], "gate.score=entropy"),
         (["train", "--config.branches.architecture=vgg"], "no architecture named 'vgg'"),
+        (["train", "--config.context.network=mlp"], "no context network named 'mlp'"),
+        (["train", "--config.kernels=quick"], "'fast' or 'reference'"),
         (["train", "--config.folds=50"], "--config.folds=20"),
         (["train", "--plugin=absent.py"], "absent.py is not a file"),
         (["eval"], "needs --workdir"),
@@ -169,7 +171,7 @@ def test_explain_writes_a_picture_for_each_image_and_agrees_with_predict(demo, t
 
 
 def test_hiding_the_evidence_hurts_more_than_hiding_random_regions(demo):
-    classifier, rng, advantages = Classifier.load(Run.open(demo.folder)), np.random.default_rng(0), []
+    classifier, rng, advantages = Classifier(Run.open(demo.folder)), np.random.default_rng(0), []
     for seed in range(600, 606):
         picture, label = synthetic.draw(1, seed), classifier.run.classes.index("glandular")
         evidence = occlusion_evidence(classifier, picture, label)

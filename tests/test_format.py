@@ -1,33 +1,124 @@
-"""What a released run folder looks like. A change here needs a new format version and a migration."""
+"""Run folders that the release of format 1 wrote, made by format_1/make.py, opened by today's code."""
 
 import json
+import shutil
+import tarfile
 
 import jax
 import numpy as np
-from helpers import ROOT
+import pytest
+from helpers import ROOT, read_csv
 
-from mcua_jax.presets import from_dict, to_dict
-from mcua_jax.training import checkpoints
+import mcua_jax
+from mcua_jax.models import BACKBONES, Architecture, Block, ConvUnit
+from mcua_jax.pipelines.ensemble import Ensemble
+from mcua_jax.run import FORMAT_VERSION, Run, read_arrays
 
-FORMAT_1 = ROOT / "tests/format_1.json"
-
-
-def layout(folder):
-    """The names and shapes of all that a later release must read, but no values."""
-    arrays = {file.relative_to(folder).as_posix(): dict(np.load(file)) for file in folder.glob("**/*.npz")}
-    for name in ("backbone", "fold0/head", "fold0/context0"):
-        arrays[name] = checkpoints.load(folder / "checkpoints/tiny" / name)
-    stored = json.loads((folder / "config.json").read_text())
-    return {
-        "config": stored.pop("config"),
-        "keys": sorted([*stored, *stored["data"]]),
-        "spec": json.loads((folder / "checkpoints/tiny/backbone.json").read_text()),
-        "shapes": jax.tree.map(lambda x: "x".join(map(str, x.shape)), arrays),
-    }
+SLOW = ("two_stage_cnn", "resnet18", "resnet50", "densenet121")
+FINISHED = ["cnn", "vit", "planes", "plugin", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
 
 
-def test_a_run_has_the_layout_of_format_1(trained):
-    released, now = json.loads(FORMAT_1.read_text()), layout(trained)
-    # Settings may be added, with defaults that keep an old config's meaning.
-    assert to_dict(from_dict(released.pop("config"))) == now.pop("config")
-    assert now == released
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("format_1")
+    with tarfile.open(ROOT / "tests/format_1/runs.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def upgraded_plugin(monkeypatch):
+    """That release's example of a user's backbone, after the step in the changelog."""
+
+    def build(spec, patch, rngs):
+        return [Block(ConvUnit(3, 16, 5, 2, rngs=rngs)), Block(ConvUnit(16, 32, 3, 2, rngs=rngs))]
+
+    monkeypatch.setitem(BACKBONES, "shallow", Architecture(build))
+
+
+def assert_same(ours, theirs):
+    np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_released_run_gives_the_same_logits_and_is_left_as_it_is(name, released):
+    before = contents(released / name)
+    run, files = Run.open(released / name), sorted(released.glob("new/*/*"))
+    answers = read_arrays(released / f"answers/{name}.npz")
+    for sampler in run.config.gate.samplers:
+        model = mcua_jax.load(run.folder, fold=1, sampler=sampler)
+        inputs = model.prepare(files)
+        assert_same(model.apply(model.params, inputs), answers[f"members/{sampler}"][:, 1])
+    frames = {(run.config.branches[0].frame, True): np.uint8(np.round(255 * inputs["tiny"]))}
+    logits = Ensemble.load(run, run.config.gate.samplers).start(frames, votes=True)().flat()
+    assert logits.keys() == answers.keys()
+    jax.tree.map(assert_same, logits, answers)
+    assert contents(released / name) == before
+
+
+@pytest.mark.parametrize("name", ["cnn", "vit"])
+def test_predict_gives_the_released_table(name, released, tmp_path, monkeypatch, caplog):
+    """`cnn` has a given split and a certified threshold."""
+    monkeypatch.chdir(released)
+    caplog.set_level("INFO", "mcua_jax")
+    mcua_jax.predict(name, "new", tmp_path / "answers.csv")
+    assert ("certified" in caplog.text) == (name == "cnn")
+    for ours, theirs in zip(read_csv(tmp_path / "answers.csv"), read_csv(f"answers/{name}.csv"), strict=True):
+        assert list(ours) == list(theirs)
+        for column, cell in theirs.items():
+            is_number = column.startswith(("p_", "uncertainty"))
+            assert float(ours[column]) == pytest.approx(float(cell), abs=1e-4) if is_number else ours[column] == cell
+
+
+@pytest.mark.parametrize("name", ["cnn", "planes"])
+def test_eval_gives_the_released_figures(name, released, tmp_path):
+    def rounded(path):
+        metrics = json.loads(path.read_text(), parse_float=lambda text: float(f"{float(text):.6g}"))
+        # A plugin that another test has loaded adds rules of its own.
+        return metrics | {"rules": [row for row in metrics["rules"] if row["combiner"] == "hard_gate"][:5]}
+
+    result = mcua_jax.evaluate(shutil.copytree(released / name, tmp_path / name))
+    assert rounded(result.folder / "metrics.json") == rounded(released / name / "metrics.json")
+
+
+def finish(name, released, tmp_path):
+    folder = shutil.copytree(released / name, tmp_path / name)
+    assert not Run.open(folder, finished=False).is_finished
+    mcua_jax.train(folder / "config.json", released / "images", folder)
+    assert json.loads((folder / "config.json").read_text())["format_version"] == FORMAT_VERSION
+    assert len(mcua_jax.predict(folder, released / "new")) == 3
+    return read_arrays(folder / "logits/cross_validation.npz"), read_arrays(released / f"answers/{name}.npz")
+
+
+def test_a_run_stopped_in_finetuning_goes_on_from_its_step_to_the_same_backbones(released, tmp_path, caplog):
+    caplog.set_level("INFO", "mcua_jax")
+    ours, uninterrupted = finish("stopped_in_finetuning", released, tmp_path)
+    assert "Resuming tiny/finetune from step 5" in caplog.text
+    assert_same(ours["patches/tiny"], uninterrupted["patches/tiny"])
+
+
+def test_a_run_stopped_among_its_members_keeps_what_was_finished(released, tmp_path, caplog):
+    caplog.set_level("INFO", "mcua_jax")
+    ours, uninterrupted = finish("stopped_in_members", released, tmp_path)
+    assert "Resuming tiny/fold1/context0 from step 3" in caplog.text
+    jax.tree.map(assert_same, ours, uninterrupted)
+
+
+@pytest.mark.slow
+def test_finetuning_over_random_frozen_blocks_starts_again(released, tmp_path, caplog):
+    """Format 1 had not yet stored those blocks, and a seed draws others now."""
+    caplog.set_level("INFO", "mcua_jax")
+    ours, _ = finish("stopped_over_random_blocks", released, tmp_path)
+    assert "Resuming" not in caplog.text
+    mcua_jax.train(tmp_path / "stopped_over_random_blocks/config.json", released / "images", tmp_path / "fresh")
+    jax.tree.map(np.testing.assert_array_equal, ours, read_arrays(tmp_path / "fresh/logits/cross_validation.npz"))
+
+
+def test_a_checkpoint_of_another_network_is_named(released):
+    BACKBONES["shallow"] = Architecture(lambda spec, patch, rngs: [ConvUnit(3, 16, 3, rngs=rngs)] * 2)
+    with pytest.raises(mcua_jax.UserError, match=r"tiny/backbone does not fit its network"):
+        mcua_jax.load(released / "plugin")

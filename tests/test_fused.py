@@ -3,40 +3,47 @@
 The Hopper kernels run on such a GPU if there is one, and in `hopper_simulator` if not.
 """
 
-import contextlib
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import seeded_variables
 from hopper_simulator import simulated
 
 from mcua_jax import devices
-from mcua_jax.models import densenet, fused, kernels, resnet, small_cnn, vit
-from mcua_jax.models.fused import Pending
-from mcua_jax.models.hopper import tilings
-from mcua_jax.models.layers import Block, Mode
-from mcua_jax.models.net import Net, weights_of
+from mcua_jax.kernels import accelerate, fused, hardware, onednn, ops
+from mcua_jax.kernels.fused import LazyMaps
+from mcua_jax.kernels.hopper import tilings
+from mcua_jax.models import densenet, resnet, small_cnn
+from mcua_jax.models.graph import Graph, Variables
+from mcua_jax.models.layers import Block
 
 
 @pytest.fixture(params=["native", "hopper"])
 def backend(request, monkeypatch):
     """Gives a context in which bfloat16 takes the platform's own path, or the Hopper kernels."""
-    is_real = request.param == "native" or devices.is_one_hopper()
-    monkeypatch.setattr(devices, "is_one_hopper", lambda: request.param == "hopper")
+    is_real = request.param == "native" or hardware.is_one_hopper()
+    monkeypatch.setattr(hardware, "is_one_hopper", lambda: request.param == "hopper")
     monkeypatch.setattr(fused, "_FUSED_GRADIENT_PIXELS", 0)
     # With few blocks, each takes several tiles even of a small map.
     tiling, walk = tilings.for_convolution, tilings.for_gradient
     monkeypatch.setattr(tilings, "for_convolution", lambda *layer: tiling(*layer)._replace(blocks=3))
     monkeypatch.setattr(tilings, "for_gradient", lambda outputs: walk(outputs)._replace(blocks=9))
-    return contextlib.nullcontext if is_real else simulated
+    return long_job if is_real else simulated
+
+
+def long_job():
+    """On a CPU with bfloat16 this lets in oneDNN. tests/test_kernels.py has the forms that run without it."""
+    return onednn.for_job(math.inf)
 
 
 def normal(*shape, dtype=jnp.float32, size=1):
     return jnp.asarray(size * np.random.default_rng(shape).normal(size=shape), dtype)
 
 
-def assert_close(function, operands, backend=contextlib.nullcontext, tolerance=0.01):
+def assert_close(function, operands, backend=long_job, tolerance=0.01):
     widened = jax.tree.map(lambda x: x.astype("f"), operands)
     expected = jax.jit(function)(*widened)
     with backend():
@@ -54,9 +61,9 @@ def with_gradients(function):
 
 
 def convolution(side, inputs, outputs, normalises=True, shape=(8, 10, 5), spare=0):
-    # Scales and shifts that bfloat16 holds exactly, so that both sides rectify the same values.
+    # Scales and shifts that bfloat16 holds exactly, so that the ReLU passes the same values on both sides.
     affine = normal(2, inputs, dtype=jnp.bfloat16).astype("f") if normalises else None
-    x = Pending(normal(*shape, inputs + spare, dtype=jnp.bfloat16), affine)
+    x = LazyMaps(normal(*shape, inputs + spare, dtype=jnp.bfloat16), affine)
     return x, normal(side, side, inputs, outputs, size=0.05)
 
 
@@ -83,29 +90,54 @@ def test_convolution_with_sums_and_its_gradients(stride, operands, backend):
         (1, convolution(3, 16, 16, shape=(3, 4, 4))),
     ],
 )
-def test_convolution_with_scaling_skip_and_rectifier(stride, operands, backend):
-    shape = kernels.convolve(operands[0].settle(), operands[1], stride).shape
+def test_convolution_with_scaling_residual_and_relu(stride, operands, backend):
+    shape = ops.convolve(operands[0].compute(), operands[1], stride).shape
     more = normal(2, shape[-1]), normal(*shape, dtype=jnp.bfloat16)
     assert_close(lambda x, kernel, *more: fused.convolve(x, kernel, stride, *more, True), (*operands, *more), backend)
 
 
-@pytest.mark.parametrize("mode", [Mode(), Mode(batch_statistics=True, frozen=True)])
+@pytest.mark.parametrize("batch_statistics", [False, True])
 @pytest.mark.parametrize(
-    "block",
+    "build",
     [
-        densenet.DenseBlock(32, 32, 2, last=False),
-        Block(resnet.Residual(32, 32, 64, 1)),
-        Block(*small_cnn.stage(32, 64)),
+        lambda rngs: densenet.DenseBlock(32, 32, 2, last=False, rngs=rngs),
+        lambda rngs: Block(resnet.Bottleneck(32, 32, 1, rngs=rngs)),
+        lambda rngs: Block(*small_cnn.stage(32, 64, rngs=rngs)),
     ],
+    ids=["dense", "bottleneck", "units"],
 )
-def test_blocks_and_their_running_statistics(block, mode, backend):
-    net = Net.of(block)
+def test_blocks_and_their_running_statistics(build, batch_statistics, backend):
+    """In bfloat16 the fast form runs, and in float32 the reference."""
+    reference = Graph.of(build)
 
-    def run(weights, x):
-        bound = net.bind(weights)
-        return bound(x, mode), [value for name, value in weights_of(bound).items() if name.endswith("var")]
+    def run(variables, x):
+        block = (reference.edited(accelerate) if x.dtype == jnp.bfloat16 else reference).bind(variables)
+        block.set_attributes(use_running_average=not batch_statistics)
+        return block(x), Variables.of(block).batch_stats
 
-    assert_close(run, (net.initialise(jax.random.key(0)), normal(8, 4, 4, 32, dtype=jnp.bfloat16)), backend, 0.02)
+    assert_close(run, (seeded_variables(reference), normal(8, 4, 4, 32, dtype=jnp.bfloat16)), backend, 0.02)
+
+
+@pytest.mark.parametrize("shared", [None, "maps", "kernel"])
+def test_the_kernels_mapped_over_folds_give_each_folds_own_result(shared, backend):
+    """Folds share their input in the first trained layer, and their weights in the frozen part."""
+    axes = tuple(None if name == shared else 0 for name in ("maps", "kernel"))
+    x, kernel = convolution(3, 64, 64, shape=(8, 4, 3))
+    if shared != "maps":
+        x = jax.tree.map(lambda array: jnp.stack([array, array[::-1]]), x)
+    if shared != "kernel":
+        kernel = jnp.stack([kernel, -2 * kernel[::-1]])
+    layer = with_gradients(lambda x, kernel: fused.convolve_with_sums(x, kernel, 1))
+    assert_close(jax.vmap(layer, axes), (x, kernel), backend)
+
+
+def test_the_hopper_kernels_refuse_a_second_derivative(monkeypatch):
+    monkeypatch.setattr(hardware, "is_one_hopper", lambda: True)
+    monkeypatch.setattr(fused, "_FUSED_GRADIENT_PIXELS", 0)
+    x, kernel = convolution(3, 64, 64, shape=(8, 4, 3))
+    gradient = jax.grad(lambda kernel: fused.convolve_with_sums(x, kernel, 1)[1].sum())
+    with simulated(), pytest.raises(NotImplementedError, match="reference"):
+        jax.grad(lambda kernel: gradient(kernel).sum())(kernel)
 
 
 @pytest.mark.parametrize("gelu", [False, True])
@@ -119,7 +151,7 @@ def test_dense_layer(gelu, transform):
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_attention_of_several_folds(trains):
-    attend = jax.vmap(lambda qkv: kernels.attend(qkv, trains))
+    attend = jax.vmap(lambda qkv: ops.attend(qkv, trains))
     assert_close(with_gradients(attend) if trains else attend, [normal(2, 3, 17, 3, 2, 64, dtype=jnp.bfloat16)])
 
 
@@ -132,32 +164,15 @@ def test_an_accelerator_convolves_as_the_cpu_does(shape, side, stride, monkeypat
     for platform in ("cpu", "gpu"):
         monkeypatch.setattr(devices, "platform", lambda platform=platform: platform)
         results.append(
-            jax.tree.leaves(with_gradients(lambda x, k: fused.convolve_with_sums(Pending(x), k, stride))(*operands))
+            jax.tree.leaves(with_gradients(lambda x, k: fused.convolve_with_sums(LazyMaps(x), k, stride))(*operands))
         )
     for on_cpu, on_gpu in zip(*results, strict=True):
         np.testing.assert_allclose(on_gpu, on_cpu, atol=1e-5 * np.abs(on_cpu).max())
 
 
-@pytest.mark.parametrize("transform", [lambda function: function, with_gradients])
-def test_a_transformer_block_trains_as_it_predicts(transform):
-    """Training moves the norms' scales and shifts into the weights."""
-    spec = {"width": 16, "hidden": 24, "epsilon": 1e-6, "heads": 2, "gated": False, "registers": 0, "layer_scale": True}
-    net = Net.of(vit.Transformer(spec, last=False))
-    operands = (
-        {name: normal(n + 1, *shape, size=0.3)[n] for n, (name, shape) in enumerate(net.shapes)},
-        normal(2, 5, 16),
-    )
-
-    def run(mode):
-        return jax.tree.leaves(jax.jit(transform(lambda weights, x: net.bind(weights)(x, mode)))(*operands))
-
-    for trained, predicted in zip(run(Mode(batch_statistics=True)), run(Mode()), strict=True):
-        np.testing.assert_allclose(trained, predicted, atol=1e-4)
-
-
-@pytest.mark.skipif(jax.__version_info__ < devices.HOPPER_JAX, reason="the kernels need a later JAX")
+@pytest.mark.skipif(jax.__version_info__ < hardware.HOPPER_JAX, reason="the kernels need a later JAX")
 def test_the_kernels_lower_for_an_h100_when_mapped_over_folds(monkeypatch):
-    monkeypatch.setattr(devices, "is_one_hopper", lambda: True)
+    monkeypatch.setattr(hardware, "is_one_hopper", lambda: True)
     monkeypatch.setattr(fused, "_FUSED_GRADIENT_PIXELS", 0)
     folds = jax.tree.map(lambda x: jnp.stack([x, x]), convolution(3, 64, 64))
     step = jax.jit(jax.vmap(with_gradients(lambda x, kernel: fused.convolve_with_sums(x, kernel, 1))))
@@ -165,14 +180,3 @@ def test_the_kernels_lower_for_an_h100_when_mapped_over_folds(monkeypatch):
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=h100)):
         program = step.trace(*folds).lower(lowering_platforms=("cuda",)).as_text()
     assert program.count("custom_call @mosaic_gpu") == 3
-
-
-def test_onednn_stays_out_of_programs_that_may_be_stored(tmp_path):
-    """XLA reads wild memory when it stores one."""
-    earlier = jax.config.jax_compilation_cache_dir
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
-    try:
-        program = jax.jit(lambda x: kernels.matmul(x, x)).lower(normal(8, 8, dtype=jnp.bfloat16)).as_text()
-    finally:
-        jax.config.update("jax_compilation_cache_dir", earlier)
-    assert "dot_general" in program and "onednn" not in program

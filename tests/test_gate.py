@@ -97,7 +97,7 @@ def test_a_fold_has_no_say_in_its_own_threshold_weights_or_temperature(name):
     def fitted(logits, labels):
         members = Members.from_logits(logits)
         votes, thresholds = cross_fit(members, labels, FOLDS, SCORES["std"], COMBINERS[name], 0.1)
-        return thresholds, cross_fit_temperature(votes.static, labels, FOLDS), votes.weights
+        return thresholds, cross_fit_temperature(votes.static, labels, FOLDS), votes.member_weights
 
     before, after = fitted(logits, LABELS), fitted(changed_logits, changed_labels)
     for old, new in zip(before[:2], after[:2], strict=True):

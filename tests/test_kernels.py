@@ -8,7 +8,7 @@ from flax import nnx
 from PIL import Image, ImageEnhance
 
 from mcua_jax.data import augment, synthetic
-from mcua_jax.models import kernels
+from mcua_jax.kernels import ops
 from mcua_jax.tiling import patch_origins
 
 KEY = jax.random.key(0)
@@ -43,21 +43,21 @@ def plain_convolution(stride, padding):
 )
 def test_convolutions(side, stride, padding, dtype):
     shapes = (2, 9, 7, 5), (side, side, 5, 4)
-    assert_same_function(lambda x, k: kernels.convolve(x, k, stride), plain_convolution(stride, padding), shapes, dtype)
+    assert_same_function(lambda x, k: ops.convolve(x, k, stride), plain_convolution(stride, padding), shapes, dtype)
 
 
 @pytest.mark.parametrize("shape", [(3, 61, 50, 2), (1, 1, 1, 2)])
 def test_strip_convolution_across_strips_and_images(shape):
     assert_same_function(
-        lambda x, k: kernels.convolve(x, k, 1), plain_convolution(1, 1), (shape, (3, 3, 2, 3)), jnp.float32
+        lambda x, k: ops.convolve(x, k, 1), plain_convolution(1, 1), (shape, (3, 3, 2, 3)), jnp.float32
     )
 
 
 def test_bfloat16_batch_norm():
     def fast(x, scale, shift):
-        mean, mean_square = kernels.sums(x) / x[..., 0].size
+        mean, mean_square = ops.sums(x) / x[..., 0].size
         factor = scale * jax.lax.rsqrt(mean_square - mean**2)
-        return kernels.rescale(x, factor, shift - mean * factor)
+        return ops.rescale(x, factor, shift - mean * factor)
 
     def plain(x, scale, shift):
         return (x - x.mean((0, 1, 2))) / x.std((0, 1, 2)) * scale + shift
@@ -69,7 +69,7 @@ def test_max_pool():
     def plain(x):
         return nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
 
-    assert_same_function(kernels.max_pool, plain, [(2, 9, 8, 3)], jnp.float32)
+    assert_same_function(ops.max_pool, plain, [(2, 9, 8, 3)], jnp.float32)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
@@ -77,7 +77,7 @@ def test_attention(dtype):
     def plain(qkv):
         return jax.nn.dot_product_attention(*jnp.unstack(qkv, axis=2))
 
-    assert_same_function(lambda qkv: kernels.attend(qkv, False), plain, [(2, 17, 3, 2, 8)], dtype)
+    assert_same_function(lambda qkv: ops.attend(qkv, False), plain, [(2, 17, 3, 2, 8)], dtype)
 
 
 @pytest.mark.parametrize("factors", [(0.5, 1.5, 0.7), (1.4, 0.6, 1.3)])

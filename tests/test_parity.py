@@ -9,16 +9,19 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+from flax import nnx
+from flax.traverse_util import flatten_dict, path_aware_map
 from parity import cases
 from safetensors.numpy import save_file
 
 from mcua_jax import UserError
-from mcua_jax.config import Branch, Member
+from mcua_jax.config import Branch, Context, Member
+from mcua_jax.kernels import accelerate
 from mcua_jax.models.backbone import Activations, load_backbone
-from mcua_jax.models.context import Features, PlanesNetwork
-from mcua_jax.models.layers import Mode
-from mcua_jax.models.net import Net
-from mcua_jax.models.pretrained import load_pretrained
+from mcua_jax.models.context import Features, FeatureSpec
+from mcua_jax.models.graph import Variables, merge
+from mcua_jax.models.planes import PlanesNetwork
+from mcua_jax.models.pretrained import load_pretrained, torch_name
 
 OUTPUTS, CHECKPOINTS = cases.stored()
 VITS = [name for name in CHECKPOINTS if name not in (*cases.CNNS, "context")]
@@ -35,72 +38,84 @@ def checkpoint(folder, name, edit=lambda tensors: tensors, statistics=STATISTICS
     return folder
 
 
-def load(architecture, weights, patch):
-    branch = Branch("b", architecture, str(weights), (Member("whole"),), patch=patch)
-    return load_backbone(branch, 4, jax.random.key(0))[:2]
+@pytest.fixture(params=["reference", "fast"])
+def kernels(request):
+    """What turns a module into the form under test."""
+    return accelerate if request.param == "fast" else lambda module: None
+
+
+def load(architecture, weights, patch, kernels=lambda module: None):
+    branch = Branch("b", architecture, str(weights), (Member("whole"),), patch=patch, trained_blocks="all")
+    graph, variables, _ = load_backbone(branch, 4, jax.random.key(0))
+    return graph.edited(kernels).module, variables
 
 
 def forward(backbone, weights, patch, batch_statistics=False):
     def run(weights, pixels):
-        return backbone.run(weights, Activations(pixels), range(backbone.depth), Mode(batch_statistics))
+        module = nnx.clone(backbone)
+        nnx.update(module, *weights)
+        module.set_attributes(use_running_average=not batch_statistics, raise_if_not_found=False)
+        return module.run_trained(Activations(pixels)).maps, Variables.of(module).batch_stats
 
-    (maps, _), moved = jax.jit(run)(weights, cases.pixels(patch))
-    return maps, moved
+    maps, batch_stats = jax.jit(run)(weights, cases.pixels(patch))
+    return maps, {torch_name(path): value for path, value in flatten_dict(batch_stats).items()}
 
 
-@pytest.mark.parametrize("name", cases.CNNS)
-def test_cnn_matches_torchvision(name, tmp_path):
-    backbone, weights = load(name, checkpoint(tmp_path, name) / "model.safetensors", cases.CNN_PATCH)
+def slow_but_for(names, quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("name", slow_but_for(cases.CNNS, ("resnet18", "resnet50", "densenet121")))
+def test_cnn_matches_torchvision(name, kernels, tmp_path):
+    backbone, weights = load(name, checkpoint(tmp_path, name) / "model.safetensors", cases.CNN_PATCH, kernels)
     assert relative_error(forward(backbone, weights, cases.CNN_PATCH)[0], f"{name}/eval") < 1e-4
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name in ("resnet18", "densenet121") else pytest.param(name, marks=pytest.mark.slow)
-        for name in cases.CNNS
-    ],
-)
-def test_cnn_matches_torchvision_with_batch_statistics(name, tmp_path):
-    maps, moved = forward(*load(name, checkpoint(tmp_path, name), cases.CNN_PATCH), cases.CNN_PATCH, True)
+@pytest.mark.parametrize("name", slow_but_for(cases.CNNS, ("resnet18",)))
+def test_cnn_matches_torchvision_with_batch_statistics(name, kernels, tmp_path):
+    maps, moved = forward(*load(name, checkpoint(tmp_path, name), cases.CNN_PATCH, kernels), cases.CNN_PATCH, True)
     variances = np.sort(np.concatenate([value for key, value in moved.items() if key.endswith("running_var")]))
     assert relative_error(maps, f"{name}/train") < 1e-4
     assert relative_error(variances, f"{name}/running_var") < 1e-4
 
 
 @pytest.mark.parametrize("name", VITS)
-def test_vit_variant_matches_its_library(name, tmp_path):
-    backbone, weights = load("vit", checkpoint(tmp_path, name), cases.VIT_PATCH)
+def test_vit_variant_matches_its_library(name, kernels, tmp_path):
+    backbone, weights = load("vit", checkpoint(tmp_path, name), cases.VIT_PATCH, kernels)
     assert relative_error(forward(backbone, weights, cases.VIT_PATCH)[0], name) < 1e-4
     assert backbone.statistics == (tuple(STATISTICS["mean"]), tuple(STATISTICS["std"]))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("repository", cases.HUB)
-def test_real_weights_match(repository):
+def test_real_weights_match(repository, kernels):
     try:
         load_pretrained(repository)
     except UserError as error:
         pytest.skip(str(error))
-    backbone, weights = load(cases.HUB[repository], repository, cases.HUB_PATCH)
+    backbone, weights = load(cases.HUB[repository], repository, cases.HUB_PATCH, kernels)
     assert relative_error(forward(backbone, weights, cases.HUB_PATCH)[0], repository) < 1e-4
 
 
 @pytest.mark.parametrize("training", [False, True])
-def test_planes_network_matches_pytorch(training):
+def test_planes_network_matches_pytorch(training, kernels):
     theirs = cases.seeded_tensors(CHECKPOINTS["context"]["shapes"])
     layers = {f"convolutions.layers.{n}.{kind}": 3 * n + k for n in range(6) for k, kind in enumerate(("conv", "norm"))}
     layers |= {"merge": 18, "dense": 20, "head.layers.0": 22, "head.layers.1": 24, "head.last": 26}
-    net = Net.of(PlanesNetwork(Member("m", cases.CONTEXT_TUPLES), 270, 4, 0.7))
-    weights = net.initialise(jax.random.key(0))
-    for name in set(weights) - {"tuples"}:
-        layer, _, kind = name.rpartition(".")
+    network = PlanesNetwork([Member("m", cases.CONTEXT_TUPLES)], FeatureSpec(4, 0, 270, 4), Context(), nnx.Rngs(0))
+
+    def from_pytorch(path, ours):
+        if path == ("tuples",):
+            return ours
+        layer, _, kind = torch_name(path).rpartition(".")
         tensor = theirs[f"{layers[layer]}.{kind}"]
-        weights[name] = (tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor.T).reshape(weights[name].shape)
+        return jnp.asarray(tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor.T).reshape(ours.shape)
+
+    nnx.update(network, path_aware_map(from_pytorch, merge(*Variables.of(network))))
+    kernels(network)
+    network.set_attributes(use_running_average=not training)
     planes = 20 * cases.seeded_tensor("maps", cases.CONTEXT_MAPS).reshape(2, 4, -1)
-    network = net.bind(jax.tree.map(jnp.asarray, weights))
-    hidden = network.trunk(Features(None, jnp.zeros((2, 4, 4)), jnp.asarray(planes)), training)
-    logits = jax.vmap(lambda hidden: network.head(hidden))(hidden)
+    logits = network.sample(Features(None, jnp.asarray(planes)), keys=None)
     assert relative_error(logits, "context/train" if training else "context/eval") < 1e-4
 
 

@@ -11,7 +11,8 @@ from mcua_jax import UserError, load_config
 from mcua_jax.config import resolve
 from mcua_jax.models.backbone import build_backbone, describe_backbone
 from mcua_jax.models.branch import BranchModel
-from mcua_jax.models.context import Features, plane_shape, sample_logits
+from mcua_jax.models.context import Draws, Features, sample_logits
+from mcua_jax.models.planes import plane_shape
 from mcua_jax.presets import from_dict, preset_names, to_dict
 
 # Each member's parameter count in the authors' models, and a checksum of all the tuples.
@@ -89,7 +90,7 @@ PUBLISHED = {
 def models(preset, **changes):
     config, classes = resolve(load_config(preset, changes), (448, 336)), 4 if preset == "mcua" else 3
     for branch in config.branches:
-        yield BranchModel.of(config, branch, build_backbone(branch, describe_backbone(branch, None), classes), classes)
+        yield BranchModel.of(config, branch, build_backbone(branch, describe_backbone(branch, None), classes))
 
 
 @pytest.fixture(scope="module")
@@ -113,8 +114,11 @@ def test_members_match_the_reference_list(preset, paper_models):
     ]
     for (model, member, net), (name, theirs) in zip(ours, reference.items(), strict=True):
         assert name.endswith(member.name) and [list(group) for group in member.tuples] == theirs["tuples"]
-        assert (net.parameter_count(), net.blueprint.head.dropout) == (theirs["params"], theirs["dropout"])
-        assert list(plane_shape(model.backbone.map_size)) == theirs["plane_shape"]
+        assert (net.parameter_count(), net.module.head.dropout.rate) == (
+            theirs["params"],
+            np.float32(theirs["dropout"]),
+        )
+        assert list(plane_shape(model.backbone.module.map_size)) == theirs["plane_shape"]
         assert (model.branch.size, model.branch.context_stride) == (
             tuple(theirs["image_size"].values()),
             theirs["stride"],
@@ -132,16 +136,16 @@ def test_members_match_the_reference_list(preset, paper_models):
 )
 def test_backbones_train_the_published_part(preset, branch, total, trained, paper_models):
     backbone = paper_models[preset][branch].backbone
-    sizes = {name: np.prod(shape) for name, shape in backbone.net.shapes if name in backbone.net.trainable}
-    assert sum(sizes.values()) == total
-    assert sum(size for name, size in sizes.items() if not backbone.in_frozen_part(name)) == trained
+    _, trained_part = backbone.split(backbone.shapes, backbone.module.in_frozen_part)
+    assert backbone.parameter_count() == total
+    assert sum(leaf.size for leaf in jax.tree.leaves(trained_part.params)) == trained
 
 
 def test_six_compact_members_cost_under_a_hundredth_of_one_of_the_papers(paper_models):
     def flops(model):
-        net, backbone = model.networks[0], model.backbone
-        features = Features(*(np.zeros((1, 6, size), "f") for size in (backbone.pooled_size, 4, backbone.map_size)))
-        lowered = jax.jit(sample_logits, static_argnums=0).lower(net, net.initialise(jax.random.key(0)), {}, features)
+        net, backbone = model.networks[0], model.backbone.module
+        features = Features(*(np.zeros((1, 6, size), "f") for size in (backbone.pooled_size, backbone.map_size, 4)))
+        lowered = jax.jit(sample_logits, static_argnums=0).lower(net, net.shapes, Draws(), features)
         return lowered.cost_analysis()["flops"]
 
     assert 100 * flops(next(models("mcua", **{"context.network": "compact"}))) < flops(paper_models["mcua"][0])

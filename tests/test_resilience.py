@@ -17,7 +17,7 @@ from mcua_jax import UserError, evaluate, predict, train
 from mcua_jax.cli.main import main
 from mcua_jax.data import synthetic
 from mcua_jax.data.rows import DiskRows
-from mcua_jax.run import locked
+from mcua_jax.run import FORMAT_VERSION, locked
 from mcua_jax.training import checkpoints, finetune
 
 # Runs the command, and sends itself a signal at the given call of the given function.
@@ -141,7 +141,7 @@ def test_damaged_logits_and_a_later_format_are_named(run_copy):
     with pytest.raises(UserError, match=r"cross_validation\.npz is missing or damaged"):
         evaluate(run_copy)
     stored = json.loads((run_copy / "config.json").read_text())
-    (run_copy / "config.json").write_text(json.dumps(stored | {"format_version": 2}))
+    (run_copy / "config.json").write_text(json.dumps(stored | {"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(UserError, match="Upgrade"):
         evaluate(run_copy)
 
@@ -169,7 +169,7 @@ def test_divergence_stops_with_the_setting_to_lower(manifest, tmp_path):
 
 
 def test_running_out_of_memory_names_the_setting(manifest, tmp_path, monkeypatch):
-    def exhausted(*arguments):
+    def exhausted(model, settings, state, shared, batch, key, step, mesh):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.")
 
     monkeypatch.setattr(finetune, "finetune_step", exhausted)

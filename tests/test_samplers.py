@@ -2,34 +2,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
+from helpers import seeded_network
 from scipy import special
 
+from mcua_jax.bayes.posteriors import draw_laplace, draw_swag, sgd_iterates
+from mcua_jax.bayes.samplers import SAMPLERS, Trained, mc_dropout
 from mcua_jax.config import Context, Member
-from mcua_jax.models.context import DROPOUT_KEYS, Features, build_networks, member_count, sample_logits
-from mcua_jax.models.net import weights_of
-from mcua_jax.uncertainty.posteriors import draw_laplace, draw_swag, sgd_iterates
-from mcua_jax.uncertainty.samplers import SAMPLERS, Trained, mc_dropout
+from mcua_jax.models import CONTEXT_NETWORKS, FeatureSpec, per_member
+from mcua_jax.models.context import Draws, Features, sample_logits
+from mcua_jax.models.graph import Variables
+from mcua_jax.training.checkpoints import by_name
 
 KEY = jax.random.key(0)
 MEMBERS = Member("pairs", ((0, 1), (1, 2))), Member("ends", ((3, 0, 1),))
-FEATURES = Features(*(jax.random.normal(jax.random.key(size), (5, 4, size)) for size in (10, 3, 64)))
+FEATURES = Features(*(np.random.default_rng(size).normal(size=(5, 4, size)).astype("f") for size in (10, 64, 3)))
 sample = jax.jit(sample_logits, static_argnums=0)
 
 
-def build(network):
-    return build_networks(MEMBERS, Context(network=network, width=8, dropout=0.5), 4, 10, 64, 3)[0]
+def build(architecture):
+    architecture = CONTEXT_NETWORKS[architecture] if isinstance(architecture, str) else architecture
+    return architecture.graphs(MEMBERS, FeatureSpec(4, 10, 64, 3), Context(width=8, dropout=0.5))[0]
 
 
-def as_if_trained(net):
-    def weights(seed):
-        rng, drawn = np.random.default_rng(seed), net.initialise(jax.random.key(seed))
-        noise = {name: 0.1 * rng.normal(size=drawn[name].shape) for name in sorted(net.trainable)}
-        return {name: jnp.asarray(value + noise.get(name, 0)) for name, value in drawn.items()}
-
-    def hidden():
-        return net.bind(weights(0)).trunk(FEATURES), jnp.arange(5) % 3
-
-    return Trained(net, weights(0), range(member_count(net)), hidden, weights)
+def as_if_trained(graph):
+    variables = seeded_network(graph)
+    hidden = jax.jit(lambda variables: (graph.bind(variables).trunk(FEATURES), jnp.arange(5) % 3))
+    members = range(graph.module.member_count)
+    return Trained(graph, variables, members, lambda: hidden(variables), lambda seed: seeded_network(graph, seed))
 
 
 @pytest.fixture(scope="module", params=["planes", "compact"])
@@ -39,53 +39,84 @@ def trained_net(request):
 
 @pytest.mark.parametrize("name", list(SAMPLERS))
 def test_every_sampler_conforms(name, trained_net):
-    net, weights = trained_net.net, trained_net.weights
+    graph, variables = trained_net.graph, trained_net.variables
     draws = SAMPLERS[name](trained_net, 4, KEY)
-    assert all(key == DROPOUT_KEYS or value.shape[1:] == weights[key].shape for key, value in draws.items())
+    assert all(value.shape[1:] == by_name(variables)[key].shape for key, value in by_name(draws.variables).items())
     jax.tree.map(np.testing.assert_array_equal, draws, SAMPLERS[name](trained_net, 4, KEY))
-    logits = np.asarray(sample(net, weights, draws, FEATURES))
-    assert logits.shape == (5, member_count(net), 4 if draws else 1, 3) and np.isfinite(logits).all()
+    logits = np.asarray(sample(graph, variables, draws, FEATURES))
+    assert logits.shape == (5, graph.module.member_count, 4 if by_name(draws) else 1, 3) and np.isfinite(logits).all()
     assert len(np.unique(logits[0, 0], axis=0)) == logits.shape[2]
-    reversed_batch = sample(net, weights, draws, jax.tree.map(lambda x: x[::-1], FEATURES))
+    reversed_batch = sample(graph, variables, draws, jax.tree.map(lambda x: x[::-1], FEATURES))
     np.testing.assert_allclose(reversed_batch[::-1], logits, rtol=1e-4, atol=1e-5)
 
 
 def test_trunk_once_equals_fifty_whole_passes(trained_net):
-    net, weights = trained_net.net, trained_net.weights
+    graph, variables = trained_net.graph, trained_net.variables
     draws = mc_dropout(trained_net, 50, KEY)
 
     @jax.jit
-    def whole_pass(keys):
-        network = net.bind(weights)
-        hidden = network.trunk(FEATURES)
-        return jax.vmap(lambda one: network.head(one, jax.random.wrap_key_data(keys)))(hidden), weights_of(network)
+    def whole_pass(variables, keys):
+        network = graph.bind(variables)
+        return network.sample(FEATURES, jax.random.wrap_key_data(keys)), Variables.of(network)
 
-    passes = [whole_pass(keys) for keys in draws[DROPOUT_KEYS]]
+    passes = [whole_pass(variables, keys) for keys in draws.dropout_keys]
     expected = np.stack([logits for logits, _ in passes], 2)
-    np.testing.assert_allclose(sample(net, weights, draws, FEATURES), expected, atol=1e-5 * np.abs(expected).max())
-    jax.tree.map(np.testing.assert_array_equal, passes[-1][1], weights)
+    np.testing.assert_allclose(sample(graph, variables, draws, FEATURES), expected, atol=1e-5 * np.abs(expected).max())
+    jax.tree.map(np.testing.assert_array_equal, passes[-1][1], variables)
 
 
 def test_fifty_passes_cost_little_more_than_one():
     trained = as_if_trained(build("planes"))
-    costs = [
-        sample.lower(trained.net, trained.weights, mc_dropout(trained, count, KEY), FEATURES).cost_analysis()["flops"]
-        for count in (1, 50)
-    ]
-    assert costs[1] < 1.2 * costs[0]
+    programs = [sample.lower(trained.graph, trained.variables, mc_dropout(trained, n, KEY), FEATURES) for n in (1, 50)]
+    one, fifty = (program.cost_analysis()["flops"] for program in programs)
+    assert fifty < 1.2 * one
 
 
 def test_masks_depend_on_the_seed_the_member_and_the_sample_alone():
     def keys(members, count, seed=0):
-        return np.asarray(mc_dropout(Trained(None, {}, members, None, None), count, jax.random.key(seed))[DROPOUT_KEYS])
+        return np.asarray(mc_dropout(Trained(None, {}, members, None, None), count, jax.random.key(seed)).dropout_keys)
 
     np.testing.assert_array_equal(keys([3, 4, 5], 9)[:2, 1], keys([4], 2)[:, 0])
     assert len(np.unique(np.concatenate([keys([3, 4], 9), keys([3, 4], 9, 1)]).reshape(-1, 2), axis=0)) == 36
 
 
+class HoldsItsStream(nnx.Module):
+    def __init__(self, member, spec, settings, rngs):
+        self.norm = nnx.BatchNorm(spec.features, rngs=rngs)
+        self.dropout = nnx.Dropout(settings.dropout, rngs=rngs)
+        self.linear = nnx.Linear(spec.features, spec.classes, rngs=rngs)
+
+    def __call__(self, features):
+        return self.linear(self.dropout(self.norm(features.pooled))).mean(1)
+
+
+class TakesRngs(HoldsItsStream):
+    def __init__(self, member, spec, settings, rngs):
+        super().__init__(member, spec, settings, rngs)
+        self.dropout = nnx.Dropout(settings.dropout)
+
+    def __call__(self, features, rngs):
+        return self.linear(self.dropout(self.norm(features.pooled), rngs=rngs)).mean(1)
+
+
+@pytest.mark.parametrize("module", [HoldsItsStream, TakesRngs])
+def test_stock_dropout_differs_by_sample_and_never_by_batch(module):
+    trained = as_if_trained(build(per_member(module)))
+    graph, variables, draws = trained.graph, trained.variables, mc_dropout(trained, 4, KEY)
+    logits = np.asarray(sample(graph, variables, draws, FEATURES))
+    assert len(np.unique(logits[0, 0], axis=0)) == 4
+    alone = sample(graph, variables, draws, jax.tree.map(lambda x: x[3:4], FEATURES))
+    np.testing.assert_allclose(alone[0], logits[3], atol=1e-5)
+    norm, linear = variables.params["network"]["norm"], variables.params["network"]["linear"]
+    stats = variables.batch_stats["network"]["norm"]
+    normalised = (FEATURES.pooled - stats["mean"]) / np.sqrt(stats["var"] + 1e-5) * norm["scale"] + norm["bias"]
+    plain = (normalised @ linear["kernel"] + linear["bias"]).mean(1)
+    np.testing.assert_allclose(sample(graph, variables, Draws(), FEATURES)[:, 0, 0], plain, atol=1e-5)
+
+
 def test_an_untrained_compact_member_is_the_vote_of_its_patches():
-    net = build("compact")
-    probabilities = special.softmax(sample(net, net.initialise(KEY), {}, FEATURES)[:, :, 0], -1)
+    graph = build("compact")
+    probabilities = special.softmax(sample(graph, Variables.of(graph.init(KEY)), Draws(), FEATURES)[:, :, 0], -1)
     patches = special.softmax(np.asarray(FEATURES.logits), -1)
     np.testing.assert_allclose(
         probabilities, np.stack([patches[:, :3].mean(1), patches[:, [0, 1, 3]].mean(1)], 1), 1e-5

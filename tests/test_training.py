@@ -1,10 +1,13 @@
+import json
 import shutil
 from dataclasses import replace
 
+import flax
 import jax
 import numpy as np
 import pytest
-from helpers import held_out_logits, read_csv, tiny, write_images, write_manifest
+from flax.traverse_util import flatten_dict
+from helpers import held_out_logits, read_csv, seeded_variables, tiny, write_images, write_manifest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,16 +16,18 @@ from mcua_jax.config import Context, resolve
 from mcua_jax.data import synthetic
 from mcua_jax.data.images import decode
 from mcua_jax.data.sources import open_source
-from mcua_jax.models.backbone import Activations, load_backbone, patch_logits
-from mcua_jax.models.branch import BranchModel, extract, head_of
-from mcua_jax.models.layers import Mode
+from mcua_jax.kernels import build_branch
+from mcua_jax.models.backbone import build_backbone, describe_backbone
+from mcua_jax.models.branch import extract
+from mcua_jax.models.context import Features
+from mcua_jax.models.graph import Variables
 from mcua_jax.pipelines import train as train_pipeline
 from mcua_jax.pipelines.classifier import Classifier
 from mcua_jax.run import Run
 from mcua_jax.training import checkpoints
 from mcua_jax.training.batches import class_weights, shuffled
 from mcua_jax.training.finetune import PatchBatch, finetune_step
-from mcua_jax.training.members import context_step
+from mcua_jax.training.members import FeatureBatch, context_step
 from mcua_jax.training.optimiser import make_optimiser, start_training
 
 KEY = jax.random.key(0)
@@ -42,58 +47,72 @@ def test_balanced_classes_weigh_the_same():
 def test_the_papers_optimiser_is_plain_adam():
     import optax
 
-    weights, gradients = {"a.weight": np.ones(3, "f")}, {"a.weight": np.float32([1, -2, 1e-9])}
+    weights, gradients = {"kernel": np.ones(3, "f")}, {"kernel": np.float32([1, -2, 1e-9])}
     ours, adam = make_optimiser(load_config("mcua").finetune), optax.adam(1e-4, 0.9, 0.999, 1e-8)
     updates = [optimiser.update(gradients, optimiser.init(weights), weights)[0] for optimiser in (ours, adam)]
     jax.tree.map(np.testing.assert_allclose, *updates)
+
+
+def test_weight_decay_spares_all_but_kernels_and_the_rate_factor_is_the_heads():
+    settings = replace(load_config("best").finetune, schedule="constant", learning_rate=0.1, weight_decay=0.5)
+    params = {"blocks": {0: {"kernel": 1.0, "scale": 1.0, "bias": 1.0, "positions": 1.0}}, "head": {"kernel": 1.0}}
+    optimiser = make_optimiser(settings)
+    updates, _ = optimiser.update(jax.tree.map(np.zeros_like, params), optimiser.init(params), params)
+    assert updates["blocks"][0] == pytest.approx({"kernel": -0.05, "scale": 0, "bias": 0, "positions": 0})
+    assert updates["head"]["kernel"] == pytest.approx(-0.5)
 
 
 def small_step(frozen_norm, preset="demo", **changes):
     config = resolve(
         load_config(preset, {"precision": "float32", "finetune.frozen_norm": frozen_norm} | changes), (96, 64)
     )
-    backbone, weights, _ = load_backbone(config.branches[0], 3, KEY)
-    model = BranchModel.of(config, config.branches[0], backbone, 3)
-    shared, own = backbone.divide(weights, frozen_norm)
-    state = jax.tree.map(lambda x: np.stack([x] * 3), start_training(backbone.net, config.finetune, own))
+    branch = config.branches[0]
+    graph = build_backbone(branch, describe_backbone(branch, None), 3)
+    model, variables = build_branch(config, branch, graph), seeded_variables(graph)
+    shared, per_fold = graph.split(variables, graph.module.shared_by_folds(frozen_norm))
+    state = jax.tree.map(lambda x: np.stack([x] * 3), start_training(config.finetune, per_fold))
     frames = np.stack([synthetic.draw(n % 3, n, model.branch.frame) for n in range(6)])
     picks = np.array([[2, 3, 4, 5], [0, 1, 4, 5], [0, 1, 2, 3]])
     batch = PatchBatch(frames, np.zeros((6, 2), int), np.zeros(6, int), np.arange(6) % 3, picks, np.ones((3, 4)))
-    return config, model, weights, (state, shared, batch, KEY, 0)
+    return config, model, graph, variables, (state, shared, batch, KEY, 0)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+@pytest.mark.parametrize(("platform", "kernels"), [("cpu", "fast"), ("tpu", "fast"), ("cpu", "reference")])
 @pytest.mark.parametrize("frozen_norm", ["batch", "fixed"])
-def test_folds_trained_together_get_the_gradients_of_one_trained_plainly(frozen_norm, platform, monkeypatch):
+def test_folds_trained_together_get_the_gradients_of_one_trained_plainly(frozen_norm, platform, kernels, monkeypatch):
     monkeypatch.setattr(devices, "platform", lambda: platform)
-    config, model, weights, arguments = small_step(frozen_norm, **{"branches.trained_blocks": 1})
+    changes = {"branches.trained_blocks": 1, "kernels": kernels}
+    config, model, graph, variables, arguments = small_step(frozen_norm, **changes)
     state, losses = jax.jit(lambda *rest: finetune_step(model, config.finetune, *rest))(*arguments)
-    backbone, batch = model.backbone, arguments[2]
+    batch = arguments[2]
 
-    def plain_loss(weights, rows):
-        x = backbone.prepare(batch.frames[rows, :32, :32] / np.float32(255), model.dtype)
-        x, weights = backbone.run(weights, x, range(2), Mode(frozen_norm == "batch"))
-        x, weights = backbone.run(weights, x, range(2, 3), Mode(True))
-        return -jax.nn.log_softmax(patch_logits(weights, x.pooled[0]))[np.arange(4), batch.labels[rows]].mean(), weights
+    def plain_loss(params, rows):
+        backbone = graph.bind(Variables(params, variables.batch_stats))
+        for block in backbone.blocks[0 if frozen_norm == "batch" else 2 :]:
+            block.train()
+        logits = backbone(batch.frames[rows, :32, :32] / np.float32(255))
+        return -jax.nn.log_softmax(logits)[np.arange(4), batch.labels[rows]].mean(), Variables.of(backbone).batch_stats
 
-    (loss, moved), gradients = jax.value_and_grad(plain_loss, has_aux=True)(weights, batch.picks[1])
+    (loss, new_stats), gradients = jax.jit(jax.value_and_grad(plain_loss, has_aux=True))(
+        variables.params, batch.picks[1]
+    )
     assert losses[1] == pytest.approx(float(loss), rel=1e-5)
-    first_moments = state.optimiser[0][0].mu
-    assert set(first_moments) == {name for name in backbone.net.trainable if name.startswith(("blocks.2", "head"))}
-    for name, value in first_moments.items():
-        np.testing.assert_allclose(10 * value[1], gradients[name], rtol=1e-3, atol=1e-5)
-    assert len(state.statistics) == (6 if frozen_norm == "batch" else 2)
-    for name, value in state.statistics.items():
-        np.testing.assert_allclose(value[1], moved[name], rtol=1e-4, atol=1e-6)
+    first_moments, gradients = flatten_dict(state.opt_state[0][0].mu), flatten_dict(gradients)
+    assert set(first_moments) == {path for path in gradients if path[0] == "head" or path[1] == 2}
+    for path, value in first_moments.items():
+        np.testing.assert_allclose(10 * value[1], gradients[path], rtol=1e-3, atol=1e-5)
+    assert len(flatten_dict(state.batch_stats)) == (6 if frozen_norm == "batch" else 2)
+    for path, value in flatten_dict(state.batch_stats).items():
+        np.testing.assert_allclose(value[1], flatten_dict(new_stats)[path], rtol=1e-4, atol=1e-6)
 
 
 def test_planes_are_flattened_by_channel_then_row_then_column():
-    _, model, weights, (_, _, batch, *_) = small_step("fixed", **{"context.network": "planes"})
-    stacked = jax.tree.map(lambda x: x[None], weights)
-    values = extract(model, 32, {}, stacked, batch.frames[:1], np.zeros(1, int))[0, 0, 1]
-    patch = model.backbone.prepare(batch.frames[:1, :32, 32:64] / np.float32(255), model.dtype)
-    maps = model.backbone.run_trained(weights, Activations(patch.maps))[0].maps[0]
-    np.testing.assert_allclose(values[32:].reshape(32, 4, 4), maps.transpose(2, 0, 1), atol=1e-5)
+    _, model, graph, variables, (_, _, batch, *_) = small_step("fixed", **{"context.network": "planes"})
+    pictures = batch.frames[:1] / np.float32(255)
+    planes = jax.jit(extract, static_argnums=0)(model, variables, pictures).planes[0, 1]
+    backbone = graph.bind(variables)
+    maps = backbone.run_trained(backbone.normalise(pictures[:, :32, 32:64])).maps[0]
+    np.testing.assert_allclose(planes.reshape(32, 4, 4), maps.transpose(2, 0, 1), atol=1e-5)
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
@@ -104,16 +123,15 @@ def test_planes_are_flattened_by_channel_then_row_then_column():
 def test_both_training_steps_lower_for_accelerators(preset, changes, platform, monkeypatch):
     monkeypatch.setattr(devices, "platform", lambda: {"cuda": "gpu"}.get(platform, platform))
     changes = changes | {"branches.weights": "random", "precision": "bfloat16"}
-    config, model, weights, arguments = small_step("batch", preset, **changes)
-    net, size = model.networks[0], model.backbone.pooled_size + model.keeps_planes * model.backbone.map_size
-    values = np.zeros((2, len(model.origins(112)), size), model.dtype)
-    state = start_training(net, config.context, net.initialise(KEY))
+    config, model, graph, variables, arguments = small_step("batch", preset, **changes)
+    network, patches = model.networks[0], len(model.origins(112))
+    sizes = graph.module.pooled_size, graph.module.map_size
+    features = Features(*(np.zeros((2, patches, size), model.dtype) for size in sizes))
+    state = start_training(config.context, network.shapes)
+    batch = FeatureBatch(features, np.arange(2), np.ones(2))
     steps = [
         (lambda *rest: finetune_step(model, config.finetune, *rest), arguments),
-        (
-            lambda *rest: context_step(net, config.context, *rest),
-            (state, head_of(weights), values, np.arange(2), np.ones(2), KEY, 0),
-        ),
+        (lambda *rest: context_step(network, config.context, *rest), (state, variables.params["head"], batch, KEY, 0)),
     ]
     for step, inputs in steps:
         exported = jax.export.export(jax.jit(step), platforms=[platform])(*inputs)
@@ -138,7 +156,7 @@ def test_the_run_folder_is_whole_and_holds_no_pickle(trained):
 
 def test_checkpoints_give_the_saved_held_out_logits(run_copy, manifest):
     run = Run.open(run_copy)
-    classifier = Classifier.load(run)
+    classifier = Classifier(run)
     logits = classifier.logits([classifier.prepare(decode(e.source)) for e in open_source(manifest).examples])
     own_fold = logits.members["mc_dropout"][np.arange(36), run.images().folds]
     np.testing.assert_allclose(own_fold, held_out_logits(run_copy), atol=1e-4)
@@ -192,6 +210,15 @@ def test_streaming_and_recomputing_give_the_resident_result(trained, manifest, t
     monkeypatch.setattr(devices, "resident_bytes", lambda: 0)
     train(tiny(cache_gb=2e-5), manifest, tmp_path)
     np.testing.assert_allclose(held_out_logits(tmp_path), held_out_logits(trained), atol=1e-4)
+
+
+def test_the_reference_kernels_train_to_the_fast_ones_result_and_the_run_says_which(trained, manifest, tmp_path):
+    train(tiny(kernels="reference"), manifest, tmp_path)
+    np.testing.assert_allclose(held_out_logits(tmp_path), held_out_logits(trained), atol=0.02)
+    versions = {"jax": jax.__version__, "flax": flax.__version__}
+    for folder, path in ((tmp_path, "reference"), (trained, jax.default_backend())):
+        (environment,) = json.loads((folder / "config.json").read_text())["environments"]
+        assert environment == {"precision": "float32", "kernel_path": path, "devices": devices.describe(), **versions}
 
 
 def test_another_seed_gives_another_result(trained, manifest, tmp_path):

@@ -1,6 +1,5 @@
 """The few layers that the networks share. Feature maps have their channels last."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -31,7 +30,7 @@ class BatchNorm(nnx.BatchNorm):
     def __init__(self, channels: int, *, rngs: nnx.Rngs) -> None:
         super().__init__(channels, momentum=0.9, rngs=rngs)
 
-    def __call__(self, x: Maps) -> Maps:  # type: ignore[override]
+    def __call__(self, x: Maps) -> Maps:
         decayed_var = self.momentum * self.var[...]
         y = super().__call__(x)
         if not self.use_running_average:
@@ -62,9 +61,7 @@ class Block(nnx.Sequential):
     (2, 8)
     """
 
-    # A subclass may have any layers, and take `rngs` or not.
     layers: Any
-    __call__: Callable[..., Array]
 
     def pool(self, x: Float[Array, "batch *place channel"]) -> Float[Array, "batch feature"]:
         """The features that the heads read: by default, each channel's mean."""

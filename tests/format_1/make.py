@@ -19,12 +19,12 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from mcua_jax.models.net import Initial
 from safetensors.numpy import save_file
 
 import mcua_jax
 from mcua_jax.data import synthetic
 from mcua_jax.data.images import decode
-from mcua_jax.models.net import Initial
 from mcua_jax.pipelines.classifier import Classifier
 from mcua_jax.run import FORMAT_VERSION, Run
 from mcua_jax.training import finetune, members
