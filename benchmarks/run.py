@@ -3,7 +3,8 @@
     python benchmarks/run.py --peer_python=PYTHON --out=FILE.json [--peer=PATH] [--data=SOURCE] [--jobs=N]
 
 FILE.json lists each workload's rates, in the peer's units, against the peer's fastest mode. The commands' times go to
-FILE.commands.json. Each measurement has a process of its own, and nothing else runs while it is timed.
+FILE.commands.json. `--baseline=CHECKOUT` times another checkout of this project too, and then the peer is optional.
+Each measurement has a process of its own, and nothing else runs while it is timed.
 """
 
 import argparse
@@ -32,7 +33,13 @@ Command = tuple[object, ...]
 
 def commands_for(workload: str, options: argparse.Namespace) -> dict[str, Command]:
     ours, one_fold = (sys.executable, HERE / "workloads.py"), (1,) if workload.startswith("finetune") else ()
-    commands = {"tuned": (options.peer_python, options.peer, "tuned", workload), "ours": (*ours, "auto", workload)}
+    commands: dict[str, Command] = {"ours": (*ours, "auto", workload)}
+    if options.baseline:
+        script = options.baseline / "benchmarks/workloads.py"
+        commands["baseline"] = "env", f"PYTHONPATH={options.baseline}", sys.executable, script, "auto", workload
+    if not options.peer_python:
+        return commands
+    commands["tuned"] = options.peer_python, options.peer, "tuned", workload
     if one_fold:
         commands["single"] = *ours, "auto", workload, *one_fold
     if options.float32:
@@ -63,15 +70,22 @@ def run_all(commands: list[Command], jobs: int) -> Iterator[dict]:
 
 def compare(workload: str, results: dict[str, dict]) -> dict:
     rates = {name: result["per_second"] for name, result in results.items()}
-    mode = max({"tuned", "eager"} & set(rates), key=rates.get)
     row = {
         "workload": workload,
         "ours": rates["ours"],
+        "device": results["ours"]["device"],
+        "first_call_s": results["ours"]["first_call_s"],
+    }
+    if baseline := rates.get("baseline"):
+        row |= {"baseline": baseline, "baseline_ratio": rates["ours"] / baseline}
+        row |= {"baseline_first_call_s": results["baseline"]["first_call_s"]}
+    if "tuned" not in rates:
+        return row
+    mode = max({"tuned", "eager"} & set(rates), key=rates.get)
+    row |= {
         "peer": rates[mode],
         "ratio": rates["ours"] / rates[mode],
         "peer_mode": mode,
-        "device": results["ours"]["device"],
-        "first_call_s": results["ours"]["first_call_s"],
         "peer_wall_s": results[mode]["wall_s"],
     }
     if single := rates.get("single"):
@@ -83,7 +97,8 @@ def compare(workload: str, results: dict[str, dict]) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--peer_python", required=True, help="a Python with torch, torchvision and timm")
+    parser.add_argument("--peer_python", help="a Python with torch, torchvision and timm")
+    parser.add_argument("--baseline", type=Path, help="another checkout of this project")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--peer", type=Path, default=HERE / "torch_peer.py")
     parser.add_argument("--workloads", nargs="*", default=WORKLOADS, choices=WORKLOADS)
@@ -92,6 +107,8 @@ def main() -> None:
     parser.add_argument("--data", help="what `train` is timed on; by default 400 generated images")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes compile at once, if memory allows")
     options, rows = parser.parse_args(), []
+    if not (options.peer_python or options.baseline):
+        parser.error("give --peer_python, --baseline or both")
     planned = {workload: commands_for(workload, options) for workload in options.workloads}
     results = run_all([command for commands in planned.values() for command in commands.values()], options.jobs)
     for workload, commands in planned.items():

@@ -69,3 +69,10 @@ def test_every_public_function_has_an_example():
     functions = [function for function in public_functions() if inspect.isfunction(function)]
     assert len(functions) > 60
     assert not [function.__qualname__ for function in functions if ">>> " not in (function.__doc__ or "")]
+
+
+def test_the_examples_of_the_librarys_page(workspace, monkeypatch, capsys):
+    monkeypatch.chdir(workspace)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)
+    exec("\n".join(examples), {})
+    assert capsys.readouterr().out.splitlines()[:2] == ["['sparse', 'crowded']", "sparse"]
