@@ -54,7 +54,8 @@ class Model:
     def prepare(self, images: ImageBatch) -> Inputs:
         """Scales paths, PIL images or uint8 arrays to each branch's frame: `{branch: [image, height, width, 3]}`.
 
-        The values run from 0 to 1. Patches are cut inside `apply`, so a gradient of the inputs is a picture.
+        A portrait image is turned to landscape, and the values run from 0 to 1.
+        Patches are cut inside `apply`, so a gradient of the inputs is a picture.
 
         >>> model = init("demo", classes=3, image_size=(96, 64))
         >>> model.prepare([np.zeros((128, 192, 3), np.uint8)] * 2)["tiny"].shape

@@ -4,13 +4,15 @@ from contextlib import ExitStack
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from helpers import ROOT, TINY_FLAGS, held_out_logits, mcua, read_csv
 
 import mcua_jax
 from mcua_jax.bayes.samplers import SAMPLERS
-from mcua_jax.models import BACKBONES, CONTEXT_NETWORKS, Architecture
+from mcua_jax.models import BACKBONES, CONTEXT_NETWORKS, Architecture, per_member
 from mcua_jax.patterns import PATTERNS
 from mcua_jax.training import checkpoints
 
@@ -65,6 +67,51 @@ def test_a_sampler_that_needs_a_head_is_refused_before_training(own_network, man
     with pytest.raises(mcua_jax.UserError, match=r"laplace.*tuple_mlp"):
         mcua_jax.train(mcua_jax.load_config(own_network, {"gate.samplers": "laplace"}), manifest, tmp_path)
     assert not (tmp_path / "config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("outputs", "message"), [(10, r"must return logits \[image, 3\]"), (3, "no dropout.*score=entropy")]
+)
+def test_a_context_network_that_would_mislead_is_refused_before_training(outputs, message, own_network, tmp_path):
+    class Plain(nnx.Module):
+        def __init__(self, member, spec, settings, rngs):
+            self.linear = nnx.Linear(spec.features, outputs, rngs=rngs)
+
+        def __call__(self, features):
+            return self.linear(features.pooled.mean(1))
+
+    CONTEXT_NETWORKS["tuple_mlp"] = per_member(Plain)
+    with pytest.raises(mcua_jax.UserError, match=message):
+        mcua_jax.train(own_network, workdir=tmp_path)
+    assert not (tmp_path / "config.json").exists()
+
+
+class Unusual(nnx.Module):
+    """Holds a plain array, a list, and a stack of layers that each have their own random stream."""
+
+    def __init__(self, rngs):
+        @nnx.split_rngs(splits=2)
+        @nnx.vmap
+        def build(rngs):
+            return nnx.Sequential(nnx.Linear(3, 3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+        self.stack, self.gain, self.sizes = build(rngs), jnp.full(3, 2.0), [1, 2]
+
+    def __call__(self, x):
+        return self.gain * nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)(x, self.stack)
+
+
+def test_a_backbone_may_be_one_module_with_plain_attributes_and_scanned_layers(own_network):
+    BACKBONES["shallow"] = Architecture(lambda spec, patch, rngs: Unusual(rngs))
+    model = mcua_jax.init(own_network, 3, (96, 64), kernels="fast")
+    inputs = model.prepare(np.full((64, 96, 3), 200, np.uint8))
+    assert np.isfinite(model.apply(model.params, inputs)).all()
+    backbone = model.backbone(model.params, "tiny")
+    backbone.train()
+    first, second = (backbone(inputs["tiny"], jax.random.key(seed)) for seed in (0, 1))
+    assert (first != second).all()
+    with pytest.raises(ValueError, match="needs a key"):
+        backbone(inputs["tiny"])
 
 
 def test_a_build_function_without_rngs_is_told_what_to_take():

@@ -6,6 +6,7 @@ from flax import nnx
 from helpers import seeded_network
 from scipy import special
 
+from mcua_jax import UserError
 from mcua_jax.bayes.posteriors import draw_laplace, draw_swag, sgd_iterates
 from mcua_jax.bayes.samplers import SAMPLERS, Trained, mc_dropout
 from mcua_jax.config import Context, Member
@@ -13,6 +14,7 @@ from mcua_jax.models import CONTEXT_NETWORKS, FeatureSpec, per_member
 from mcua_jax.models.context import Draws, Features, sample_logits
 from mcua_jax.models.graph import Variables
 from mcua_jax.training.checkpoints import by_name
+from mcua_jax.training.checks import check_draws
 
 KEY = jax.random.key(0)
 MEMBERS = Member("pairs", ((0, 1), (1, 2))), Member("ends", ((3, 0, 1),))
@@ -41,6 +43,7 @@ def trained_net(request):
 def test_every_sampler_conforms(name, trained_net):
     graph, variables = trained_net.graph, trained_net.variables
     draws = SAMPLERS[name](trained_net, 4, KEY)
+    check_draws(name, draws, graph)
     assert all(value.shape[1:] == by_name(variables)[key].shape for key, value in by_name(draws.variables).items())
     jax.tree.map(np.testing.assert_array_equal, draws, SAMPLERS[name](trained_net, 4, KEY))
     logits = np.asarray(sample(graph, variables, draws, FEATURES))
@@ -48,6 +51,24 @@ def test_every_sampler_conforms(name, trained_net):
     assert len(np.unique(logits[0, 0], axis=0)) == logits.shape[2]
     reversed_batch = sample(graph, variables, draws, jax.tree.map(lambda x: x[::-1], FEATURES))
     np.testing.assert_allclose(reversed_batch[::-1], logits, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("draws", "message"),
+    [
+        ({"head.last.bias": np.zeros((4, 2, 3))}, r"must return Draws"),
+        (
+            Draws({"head": {"lats": {"bias": np.zeros((4, 2, 3))}}}),
+            r"params\.head\.lats\.bias, which the network lacks",
+        ),
+        (Draws({"head": {"last": {"bias": np.zeros((2, 3))}}}), r"must be \[sample, 2, 3\]"),
+        (Draws({"head": {"last": {"bias": np.full((4, 2, 3), np.nan)}}}), "not finite"),
+        (Draws({"bias": np.zeros((4, 2, 1, 8))}, dropout_keys=np.zeros((5, 2, 2))), r"\[4, 5\] samples"),
+    ],
+)
+def test_draws_that_do_not_fit_name_their_sampler(draws, message):
+    with pytest.raises(UserError, match=f"sampler mine .*{message}"):
+        check_draws("mine", draws, build("compact"))
 
 
 def test_trunk_once_equals_fifty_whole_passes(trained_net):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import flax
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
@@ -56,6 +57,7 @@ def test_the_papers_optimiser_is_plain_adam():
 def test_weight_decay_spares_all_but_kernels_and_the_rate_factor_is_the_heads():
     settings = replace(load_config("best").finetune, schedule="constant", learning_rate=0.1, weight_decay=0.5)
     params = {"blocks": {0: {"kernel": 1.0, "scale": 1.0, "bias": 1.0, "positions": 1.0}}, "head": {"kernel": 1.0}}
+    params = jax.tree.map(np.float32, params)
     optimiser = make_optimiser(settings)
     updates, _ = optimiser.update(jax.tree.map(np.zeros_like, params), optimiser.init(params), params)
     assert updates["blocks"][0] == pytest.approx({"kernel": -0.05, "scale": 0, "bias": 0, "positions": 0})
@@ -90,8 +92,10 @@ def test_folds_trained_together_get_the_gradients_of_one_trained_plainly(frozen_
         backbone = graph.bind(Variables(params, variables.batch_stats))
         for block in backbone.blocks[0 if frozen_norm == "batch" else 2 :]:
             block.train()
-        logits = backbone(batch.frames[rows, :32, :32] / np.float32(255))
-        return -jax.nn.log_softmax(logits)[np.arange(4), batch.labels[rows]].mean(), Variables.of(backbone).batch_stats
+        logits = backbone(jnp.asarray(batch.frames)[rows, :32, :32] / 255)
+        return -jax.nn.log_softmax(logits)[np.arange(4), jnp.asarray(batch.labels)[rows]].mean(), Variables.of(
+            backbone
+        ).batch_stats
 
     (loss, new_stats), gradients = jax.jit(jax.value_and_grad(plain_loss, has_aux=True))(
         variables.params, batch.picks[1]

@@ -25,7 +25,7 @@ def inference_batch_size(model: BranchModel, stride: int, folds: int = 1) -> int
     if model.keeps_planes and not on_cpu:
         # Two of a planes network's widest maps must fit, and the fused kernels take images in groups.
         planes = max(len(member.tuples[0]) for member in model.branch.members)
-        map_bytes = _PLANES_CHANNELS * planes * model.backbone.module.map_size * model.dtype.itemsize
+        map_bytes = _PLANES_CHANNELS * planes * model.feature_spec.pixels * model.dtype.itemsize
         images = min(images, devices.resident_bytes() // (2 * map_bytes))
         images = max(images // GROUP, 1) * GROUP
     return images * jax.device_count()

@@ -72,6 +72,8 @@ class _Fused:
         self, conv: nnx.Conv, norm: BatchNorm, x: LazyMaps, residual: Maps | None = None, relu: bool = True
     ) -> LazyMaps:
         """`relu(norm(conv(x)) + residual)`. Where it can, it leaves the norm and the ReLU to the next convolution."""
+        if x.maps.ndim != 4:
+            raise ValueError(f"A fused layer takes [batch, height, width, channel], not the shape {x.maps.shape}.")
         kernel, stride = conv.kernel[...], _stride(conv)
         bias = 0 if conv.bias is None else conv.bias[...]
         if norm.use_running_average:
@@ -102,8 +104,8 @@ def _affine(norm: BatchNorm, sums: Sums | None, maps: Maps, bias: Array | float 
         mean, mean_square = sums / count
         var = jnp.maximum(mean_square - mean**2, 0)
         unbiased_var = var * (count / max(count - 1, 1))
-        norm.mean[...] = norm.momentum * norm.mean[...] + (1 - norm.momentum) * (mean + bias)
-        norm.var[...] = norm.momentum * norm.var[...] + (1 - norm.momentum) * unbiased_var
+        norm.mean.set_value(norm.momentum * norm.mean[...] + (1 - norm.momentum) * (mean + bias))
+        norm.var.set_value(norm.momentum * norm.var[...] + (1 - norm.momentum) * unbiased_var)
     assert norm.scale is not None and norm.bias is not None
     scale = norm.scale[...] * jax.lax.rsqrt(var + norm.epsilon)
     return jnp.stack([scale, norm.bias[...] - mean * scale])

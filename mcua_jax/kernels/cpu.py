@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from mcua_jax.kernels import onednn
-from mcua_jax.kernels.derivatives import as_bits
+from mcua_jax.kernels.derivatives import as_bits, without_derivative
 from mcua_jax.kernels.shapes import Kernel, Maps, Sums
 
 _STRIP = 4096
@@ -23,7 +23,11 @@ _STRIP = 4096
 def _product(subscripts: str, left: Array, right: Array, result_type: DTypeLike = jnp.float32) -> Array:
     if onednn.serves(left.dtype):
         return onednn.product(subscripts, left, right, result_type)
-    return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32).astype(result_type)
+    einsum: Callable[..., Array] = functools.partial(jnp.einsum, subscripts, preferred_element_type=jnp.float32)
+    if left.dtype == jnp.bfloat16:
+        # XLA has no bfloat16 kernel for some of the shapes that `vmap` would make.
+        einsum = without_derivative(jax.custom_batching.sequential_vmap(einsum))
+    return einsum(left, right).astype(result_type)
 
 
 def contract(subscripts: str, left: Array, right: Array, result_type: DTypeLike) -> Array:

@@ -31,7 +31,7 @@ class Architecture:
     ['Block']
     """
 
-    build: Callable[[Spec, int, nnx.Rngs], Sequence[nnx.Module]]
+    build: Callable[[Spec, int, nnx.Rngs], Sequence[nnx.Module] | nnx.Module]
     key_map: KeyMap = ()
     ignored: str = r"(fc|classifier|head)\..*|.*\.num_batches_tracked"
     describe: Callable[[Pretrained | None], Spec] = lambda pretrained: {}
@@ -48,6 +48,8 @@ class Architecture:
 
     def blocks(self, spec: Spec, patch: int, rngs: nnx.Rngs) -> list[Block]:
         modules = self.build(spec, patch, rngs)
+        if not isinstance(modules, Sequence):
+            modules = [modules]
         return [module if isinstance(module, Block) else Block(module) for module in modules]
 
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mcua_jax.config import Branch
 from mcua_jax.errors import UserError
 from mcua_jax.models.architecture import BACKBONES, Spec
-from mcua_jax.models.graph import Filter, Graph, Tree, Variables, merge
+from mcua_jax.models.graph import Filter, Graph, Tree, Variables, abstract_rngs, merge
 from mcua_jax.models.layers import Block, at_least_float32, call_with_key, set_compute_dtype
 from mcua_jax.models.pretrained import IMAGENET, Pretrained, Statistics, fit_to, load_pretrained, rename
 
@@ -55,7 +55,7 @@ class Backbone(nnx.Module):
 
     def __call__(self, patches: Patches, key: PRNGKeyArray | None = None) -> Float[Array, "patch class"]:
         """Takes pixels from 0 to 1. The key drives any dropout, in training mode."""
-        x = self.run_frozen(self.normalise(patches))
+        x = self.run_frozen(self.normalise(patches), key)
         x = self.run_trained(x, key)
         return self.classify(x)
 
@@ -63,8 +63,8 @@ class Backbone(nnx.Module):
         mean, std = np.array(self.statistics, np.float32)
         return Activations(self.cast((patches - mean) / std))
 
-    def run_frozen(self, x: Activations) -> Activations:
-        return self._run(x, range(self.frozen_blocks), None)
+    def run_frozen(self, x: Activations, key: PRNGKeyArray | None = None) -> Activations:
+        return self._run(x, range(self.frozen_blocks), key)
 
     def run_trained(self, x: Activations, key: PRNGKeyArray | None = None) -> Activations:
         return self._run(x, range(self.frozen_blocks, len(self.blocks)), key)
@@ -151,7 +151,7 @@ def describe_backbone(branch: Branch, pretrained: Pretrained | None) -> Spec:
 
     def measure_blocks() -> None:
         x = jnp.zeros((1, branch.patch, branch.patch, 3), jnp.float32)
-        for block in architecture.blocks(spec, branch.patch, nnx.Rngs(0)):
+        for block in architecture.blocks(spec, branch.patch, abstract_rngs()):
             block.eval()
             x = call_with_key(block, x, None)
             sizes.append((block.pool(x).size, x.size))

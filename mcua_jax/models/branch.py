@@ -30,10 +30,10 @@ class BranchModel:
     branch: Branch
     backbone: Graph[Backbone]
     networks: tuple[Graph[ContextNetwork], ...]
+    feature_spec: FeatureSpec
     first_member: int
     keeps_planes: bool
     augmentation: str
-    dtype: np.dtype
 
     @classmethod
     def of(
@@ -49,11 +49,15 @@ class BranchModel:
             branch=branch,
             backbone=backbone.edited(lambda module: module.compute_in(dtype)),
             networks=architecture.graphs(branch.members, spec, config.context),
+            feature_spec=spec,
             first_member=sum(len(earlier.members) for earlier in earlier_branches),
             keeps_planes=architecture.reads_planes,
             augmentation=config.augmentation,
-            dtype=jnp.dtype(dtype),
         )
+
+    @property
+    def dtype(self) -> np.dtype:
+        return jnp.dtype(self.feature_spec.dtype)
 
     def origins(self, stride: int) -> Int[np.ndarray, "patch 2"]:
         return patch_origins(self.branch.frame, self.branch.patch, stride, self.branch.keep_aspect)

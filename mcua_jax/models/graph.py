@@ -60,6 +60,27 @@ def updated_batch_stats(module: nnx.Module, batch_stats: Tree) -> Tree:
     return partition(Variables.of(module).batch_stats, paths.__contains__)[0]
 
 
+class _UncountedStream(nnx.RngStream):
+    def __call__(self) -> PRNGKeyArray:
+        return self.key[...]
+
+
+def abstract_rngs() -> nnx.Rngs:
+    """For building under `eval_shape`, where values do not matter. Counting its keys would take quadratic time."""
+    rngs = nnx.Rngs(0)
+    rngs.params = _UncountedStream(0, tag="params")
+    return rngs
+
+
+def _with_arrays_as_data(module: M) -> M:
+    """Flax takes a plain array attribute for data, but under `eval_shape` it would take the tracer for a setting."""
+    for _, layer in nnx.iter_modules(module):
+        for name, value in list(vars(layer).items()):
+            if isinstance(value, jax.core.Tracer):
+                setattr(layer, name, nnx.data(value))
+    return module
+
+
 @dataclass(frozen=True, eq=False)
 class Graph(Generic[M]):
     """A module without its values, for use as a static argument. Equal graphs share compiled programs.
@@ -77,7 +98,7 @@ class Graph(Generic[M]):
 
     @classmethod
     def of(cls, build: Callable[[nnx.Rngs], M]) -> "Graph[M]":
-        return cls(build, nnx.eval_shape(lambda: build(nnx.Rngs(0))))
+        return cls(build, nnx.eval_shape(lambda: _with_arrays_as_data(build(abstract_rngs()))))
 
     def init(self, key: PRNGKeyArray) -> M:
         """A module with fresh values."""
@@ -120,8 +141,8 @@ class Graph(Generic[M]):
 
     @cached_property
     def _hash(self) -> int:
-        """Every jitted call hashes its static arguments, which takes milliseconds for a deep network."""
-        return hash(self._split[0])
+        """By shapes, since a module's settings may be lists. Every jitted call asks for it, so it is kept."""
+        return hash(tuple(leaf.shape for leaf in jax.tree.leaves(self.shapes)))
 
     def __hash__(self) -> int:
         return self._hash

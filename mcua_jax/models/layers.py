@@ -115,9 +115,12 @@ def call_with_key(module: nnx.Module, x: Any, key: PRNGKeyArray | None) -> Any:
     >>> bool((call_with_key(dropout, jnp.ones(9), key) == call_with_key(dropout, jnp.ones(9), key)).all())
     True
     """
+    nodes = [node for _, node in nnx.iter_graph(module)]
+    if key is None and any(isinstance(node, nnx.Dropout) and not node.deterministic for node in nodes):
+        raise ValueError("Dropout is on, so the call needs a key. Pass one, or call eval() on the module.")
     rngs = nnx.Rngs(jax.random.key(0) if key is None else key)
-    tags = {node.tag for _, node in nnx.iter_graph(module) if isinstance(node, nnx.RngStream)}
+    tags = {node.tag for node in nodes if isinstance(node, nnx.RngStream)}
     stream_keys: dict[str, Any] = {tag: rngs() for tag in sorted(tags)}
-    nnx.reseed(module, **stream_keys)
+    nnx.reseed(module, policy="match_shape", **stream_keys)
     # `Sequential` passes `rngs` only to a module that takes it.
     return nnx.Sequential(module)(x, rngs=rngs)

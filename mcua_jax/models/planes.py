@@ -48,8 +48,7 @@ class PlanesNetwork(TrunkAndHead):
         set_compute_dtype(self, spec.dtype)
 
     def trunk(self, features: Features) -> Hidden:
-        assert features.planes is not None
-        groups = features.planes[:, self.tuples[...]]
+        groups = jnp.asarray(features.planes)[:, self.tuples[...]]
         images, channels = groups.shape[:2]
         x = groups.reshape(images, channels, -1, self.width).transpose(0, 2, 3, 1)
         x = self.merge(self.convolutions(x))

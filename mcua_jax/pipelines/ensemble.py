@@ -73,7 +73,7 @@ class TrainedBranch:
         """How many pixels the folds' backbones read for one view of one image."""
         model = self.model
         passes = 1 if model.backbone.module.is_frozen else len(self.folds)
-        return passes * len(model.origins(model.branch.context_stride)) * model.branch.patch**2
+        return passes * model.feature_spec.patches * model.branch.patch**2
 
 
 def _by_fold(by_view: list[Features]) -> list[Features]:

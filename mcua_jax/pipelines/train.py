@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from mcua_jax import devices, kernels
-from mcua_jax.bayes.samplers import NEED_HEAD, SAMPLERS
+from mcua_jax.bayes.samplers import SAMPLERS
 from mcua_jax.config import Branch, Config, resolve
 from mcua_jax.data.audit import audit_dataset
 from mcua_jax.data.dataset import Dataset
@@ -31,7 +31,6 @@ from mcua_jax.models.architecture import Spec
 from mcua_jax.models.backbone import load_backbone
 from mcua_jax.models.branch import BranchModel
 from mcua_jax.models.graph import Variables
-from mcua_jax.models.head import TrunkAndHead
 from mcua_jax.pipelines.evaluate import Evaluation, evaluate
 from mcua_jax.presets import load_config
 from mcua_jax.progress import log
@@ -50,6 +49,7 @@ from mcua_jax.run import (
 from mcua_jax.tiling import Size, typical_size
 from mcua_jax.training import storage
 from mcua_jax.training.batches import DeviceRows
+from mcua_jax.training.checks import check_network
 from mcua_jax.training.job import Job, scored_images
 from mcua_jax.training.stages import pixels_to_read, train_branch
 
@@ -129,12 +129,7 @@ def _start_branch(config: Config, branch: Branch, classes: int) -> _Untrained:
     init_key, training_key = keys[config.branches.index(branch)]
     graph, variables, spec = load_backbone(branch, classes, init_key)
     model = kernels.build_branch(config, branch, graph)
-    needing_head = [sampler for sampler in config.gate.samplers if sampler in NEED_HEAD]
-    if needing_head and not isinstance(model.networks[0].module, TrunkAndHead):
-        raise UserError(
-            f"The sampler {needing_head[0]} works on a head, which the context network {config.context.network} "
-            "does not have. Take it out of --config.gate.samplers."
-        )
+    check_network(config, model)
     return _Untrained(model, variables, spec, training_key)
 
 

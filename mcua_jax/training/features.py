@@ -158,18 +158,17 @@ def extract_features(job: Job, backbones: Backbones, folds: Sequence[int]) -> It
 @contextmanager
 def _files(model: BranchModel, folder: Path, mode: str) -> Iterator[Features]:
     """A `DiskRows` for each array of `Features` that is kept."""
-    backbone = model.backbone.module
-    patches = len(model.origins(model.branch.context_stride))
+    spec = model.feature_spec
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
 
         def table(name: str, size: int) -> Any:
             path = folder / f"{name}.{model.dtype}"
             path.touch()
-            return DiskRows(stack.enter_context(path.open(mode)), (patches, size), model.dtype)
+            return DiskRows(stack.enter_context(path.open(mode)), (spec.patches, size), model.dtype)
 
-        planes = table("planes", backbone.map_size) if model.keeps_planes else None
-        yield Features(table("pooled", backbone.pooled_size), planes)
+        planes = table("planes", spec.pixels) if model.keeps_planes else None
+        yield Features(table("pooled", spec.features), planes)
 
 
 def _fill(files: Features, extractor: Extractor, rows: Pairs) -> None:

@@ -162,7 +162,7 @@ def plan_finetuning(
     # A small share is drawn from as often as a large one, and these weights undo that.
     share_sizes = np.array([len(share) for share in shares])[share_of_patch[used][picks]]
     share_weights = share_sizes / share_sizes.mean(axis=1, keepdims=True)
-    classes = model.backbone.module.head.out_features
+    classes = model.feature_spec.classes
     training_labels = (labels[(folds >= 0) & (folds != fold)] for fold in trained_folds)
     fold_class_weights = np.stack([class_weights(y, classes, config.balance_classes) for y in training_labels])
     seed = tuple(jax.random.key_data(key).tolist())

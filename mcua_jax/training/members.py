@@ -65,9 +65,8 @@ class TrainingSet:
     @cached_property
     def sample(self) -> tuple[Pooled, Int[np.ndarray, " row"]]:
         """Pooled features and labels of all rows or, in a large set, of as many as fit in memory."""
-        model = self.job.model
-        values_per_row = len(model.origins(model.branch.context_stride)) * model.backbone.module.pooled_size
-        room = max(_SAMPLE_VALUES // values_per_row, 1)
+        spec = self.job.model.feature_spec
+        room = max(_SAMPLE_VALUES // (spec.patches * spec.features), 1)
         order = np.random.default_rng(self.job.config.seed).permutation(len(self.rows))
         rows = self.rows[np.sort(order[:room])]
         chunks = np.array_split(rows, len(rows) // _READ_ROWS + 1)

@@ -11,11 +11,12 @@ from mcua_jax import devices
 from mcua_jax.bayes.samplers import SAMPLERS, Trained
 from mcua_jax.errors import UserError
 from mcua_jax.models.branch import with_patch_logits
-from mcua_jax.models.context import Draws, Features
+from mcua_jax.models.context import Features
 from mcua_jax.models.graph import Graph, Tree, Variables
 from mcua_jax.models.head import Hidden, TrunkAndHead
 from mcua_jax.training import storage
 from mcua_jax.training.batches import padded
+from mcua_jax.training.checks import check_draws
 from mcua_jax.training.features import pairs
 from mcua_jax.training.members import TrainingSet, train_network
 from mcua_jax.training.storage import FoldMembers
@@ -35,8 +36,7 @@ def draw_from_posterior(data: TrainingSet, members: FoldMembers) -> FoldMembers:
             path = storage.draws_path(job.run, job.name, data.fold, number, sampler)
             if not path.exists():
                 drawn = SAMPLERS[sampler](trained, gate.samples, key)
-                if not isinstance(drawn, Draws):
-                    raise UserError(f"The sampler {sampler} must return Draws(params=...). See docs/extending.md.")
+                check_draws(sampler, drawn, trained.graph)
                 storage.save_draws(path, drawn)
             draws[sampler] = storage.restore_draws(job.run, job.model, data.fold, number, sampler)
         all_draws.append(draws)

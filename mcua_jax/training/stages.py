@@ -48,7 +48,7 @@ def train_branch(job: Job, initial: Variables) -> list[Logits]:
 def pixels_to_read(config: Config, model: BranchModel, images: Images) -> int:
     """Roughly how many pixels the branch's backbones read in the whole of training."""
     views = len(training_views(config.context))
-    patches = len(images.labels) * views * len(model.origins(model.branch.context_stride))
+    patches = len(images.labels) * views * model.feature_spec.patches
     if not model.backbone.module.is_frozen:
         settings = finetuning_settings(config, model, images.folds)
         patches = config.folds * (patches + (settings.steps or 0) * settings.batch_size)
