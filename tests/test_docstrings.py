@@ -71,6 +71,7 @@ def test_every_public_function_has_an_example():
     assert not [function.__qualname__ for function in functions if ">>> " not in (function.__doc__ or "")]
 
 
+@pytest.mark.slow
 def test_the_examples_of_the_librarys_page(workspace, monkeypatch, capsys):
     monkeypatch.chdir(workspace)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)

@@ -3,13 +3,15 @@
 import functools
 import math
 import platform
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import seeded_variables
+from helpers import ROOT, seeded_variables
 from jax.flatten_util import ravel_pytree
 
 from mcua_jax.kernels import FAST_FORMS, accelerate, hardware, onednn, ops
@@ -72,6 +74,11 @@ def as_loss(run):
 def assert_near(ours, exact, tolerance):
     ours, exact = (np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)]) for tree in (ours, exact))
     assert np.linalg.norm(ours - exact) < tolerance * np.linalg.norm(exact)
+
+
+def test_the_models_import_nothing_that_knows_the_hardware():
+    check = "import sys, mcua_jax.models.branch; assert not {'mcua_jax.kernels', 'mcua_jax.devices'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True)
 
 
 def test_every_fast_form_has_a_case():

@@ -109,6 +109,15 @@ def test_a_run_stopped_among_its_members_keeps_what_was_finished(released, tmp_p
 
 
 @pytest.mark.slow
+def test_a_run_stopped_before_scoring_keeps_its_draws(released, tmp_path):
+    folder = shutil.copytree(released / "cnn", tmp_path / "cnn")
+    shutil.rmtree(folder / "logits")
+    mcua_jax.train(folder / "config.json", released / "images/split.csv", folder)
+    for name in ("logits/cross_validation.npz", "logits/test.npz"):
+        jax.tree.map(assert_same, read_arrays(folder / name), read_arrays(released / "cnn" / name))
+
+
+@pytest.mark.slow
 def test_finetuning_over_random_frozen_blocks_starts_again(released, tmp_path, caplog):
     """Format 1 had not yet stored those blocks, and a seed draws others now."""
     caplog.set_level("INFO", "mcua_jax")

@@ -65,7 +65,7 @@ def slow_but_for(names, quick):
     return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
-@pytest.mark.parametrize("name", slow_but_for(cases.CNNS, ("resnet18", "resnet50", "densenet121")))
+@pytest.mark.parametrize("name", slow_but_for(cases.CNNS, ("resnet18", "resnet50")))
 def test_cnn_matches_torchvision(name, kernels, tmp_path):
     backbone, weights = load(name, checkpoint(tmp_path, name) / "model.safetensors", cases.CNN_PATCH, kernels)
     assert relative_error(forward(backbone, weights, cases.CNN_PATCH)[0], f"{name}/eval") < 1e-4

@@ -242,6 +242,7 @@ def test_every_sampler_trains_with_the_planes_network(manifest, tmp_path):
     )
     config = replace(config, context=Context(network="planes", steps=2, batch_size=2, clean_views=1, augmented_views=0))
     rules = train(config, manifest, tmp_path).metrics["rules"]
+    assert [row["sampler"] for row in rules[-4:]] == samplers[1:]
     assert {row["sampler"] for row in rules} == set(samplers)
     assert evaluate(tmp_path, sampler="swag").metrics["gate"]["sampler"] == "swag"
 

@@ -173,7 +173,7 @@ def _compared_rules(scored: ScoredSet, rule: Rule) -> list[Rule]:
     """Every score with every combiner, and every other sampler of the run under the chosen pair."""
     single = {name for name, logits in scored.logits.members.items() if logits.shape[3] == 1}
     rules = [Rule(rule.sampler, score, combiner) for combiner in COMBINERS for score in SCORES]
-    rules += [rule._replace(sampler=sampler) for sampler in scored.logits.members if sampler != rule.sampler]
+    rules += [rule._replace(sampler=sampler) for sampler in scored.run.config.gate.samplers if sampler != rule.sampler]
     # A single pass has no spread to score, so it is compared by its entropy.
     usable = (r._replace(score="entropy") if r.sampler in single and r.score in NEED_SAMPLES else r for r in rules)
     return list(dict.fromkeys(usable))

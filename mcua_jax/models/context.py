@@ -175,7 +175,7 @@ def sample_logits(
 
     def one_pass(draw: Draws) -> MemberLogits:
         network = graph.bind(variables.merged(draw.variables))
-        keys = None if draw.dropout_keys is None else jax.random.wrap_key_data(draw.dropout_keys)
+        keys = None if draw.dropout_keys is None else jax.random.wrap_key_data(jnp.asarray(draw.dropout_keys))
         return network.sample(features, keys)
 
     axis_size = None if jax.tree.leaves(draws) else 1

@@ -68,7 +68,7 @@ class _UncountedStream(nnx.RngStream):
 def abstract_rngs() -> nnx.Rngs:
     """For building under `eval_shape`, where values do not matter. Counting its keys would take quadratic time."""
     rngs = nnx.Rngs(0)
-    rngs.params = _UncountedStream(0, tag="params")
+    rngs.params = _UncountedStream(0, tag="params")  # type: ignore[attr-defined]
     return rngs
 
 
@@ -148,4 +148,4 @@ class Graph(Generic[M]):
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Graph) and self._split[0] == other._split[0]
+        return isinstance(other, Graph) and hash(self) == hash(other) and self._split[0] == other._split[0]

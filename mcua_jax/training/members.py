@@ -87,11 +87,15 @@ def fit_members(data: TrainingSet, finetuned_head: Tree) -> FoldMembers:
         head = fit_probe(*data.sample, data.class_weights, settings) if needs_probe else finetuned_head
         storage.save_head(run, job.name, fold, head)
     head = storage.restore_head(run, model, fold)
+    members = FoldMembers(head, variables=[], draws=[])
     for number in range(len(model.networks)):
         path = storage.network_path(run, job.name, fold, number)
         if not path.exists():
             checkpoints.save(path, checkpoints.by_name(train_network(data, head, number)))
-    return storage.restore_members(run, model, fold, samplers=())
+        variables, draws = storage.restore_network(run, model, fold, number)
+        members.variables.append(variables)
+        members.draws.append(draws)
+    return members
 
 
 def train_network(data: TrainingSet, head: Tree, number: int, replica: int = 0) -> Variables:

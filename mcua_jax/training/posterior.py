@@ -14,7 +14,7 @@ from mcua_jax.models.branch import with_patch_logits
 from mcua_jax.models.context import Features
 from mcua_jax.models.graph import Graph, Tree, Variables
 from mcua_jax.models.head import Hidden, TrunkAndHead
-from mcua_jax.training import storage
+from mcua_jax.training import checkpoints, storage
 from mcua_jax.training.batches import padded
 from mcua_jax.training.checks import check_draws
 from mcua_jax.training.features import pairs
@@ -37,7 +37,7 @@ def draw_from_posterior(data: TrainingSet, members: FoldMembers) -> FoldMembers:
             if not path.exists():
                 drawn = SAMPLERS[sampler](trained, gate.samples, key)
                 check_draws(sampler, drawn, trained.graph)
-                storage.save_draws(path, drawn)
+                checkpoints.save(path, checkpoints.by_name(drawn))
             draws[sampler] = storage.restore_draws(job.run, job.model, data.fold, number, sampler)
         all_draws.append(draws)
     return members._replace(draws=all_draws)

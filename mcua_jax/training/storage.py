@@ -113,14 +113,9 @@ def restore_network(run: Run, model: BranchModel, fold: int, number: int) -> tup
     return variables, draws
 
 
-def save_draws(path: Path, draws: Draws) -> None:
-    # Orbax cannot save an empty tree, and one plain pass has no arrays.
-    checkpoints.save(path, {"draws": by_name(draws)})
-
-
 def restore_draws(run: Run, model: BranchModel, fold: int, number: int, sampler: str) -> Draws:
     path = draws_path(run, model.branch.name, fold, number, sampler)
-    return _draws(path, checkpoints.load(path)["draws"], model.networks[number], run.config.context.network)
+    return _draws(path, checkpoints.load(path), model.networks[number], run.config.context.network)
 
 
 def restore_members(run: Run, model: BranchModel, fold: int, samplers: Sequence[str]) -> FoldMembers:
