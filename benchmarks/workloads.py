@@ -30,10 +30,11 @@ from mcua_jax.models.backbone import load_backbone
 from mcua_jax.models.branch import BranchModel
 from mcua_jax.models.context import Draws, Features, dropout_keys
 from mcua_jax.models.graph import Variables
+from mcua_jax.models.losses import FeatureBatch
 from mcua_jax.pipelines.ensemble import TrainedBranch
 from mcua_jax.training.batches import DeviceRows, to_devices
 from mcua_jax.training.finetune import plan_finetuning
-from mcua_jax.training.members import FeatureBatch, jitted_context_step
+from mcua_jax.training.members import jitted_context_step
 from mcua_jax.training.optimiser import start_training
 from mcua_jax.training.storage import Backbones, FoldMembers
 

@@ -11,12 +11,17 @@ if TYPE_CHECKING:
     from mcua_jax.model import load as load
     from mcua_jax.pipelines.audit import audit as audit
     from mcua_jax.pipelines.calibrate import calibrate as calibrate
+    from mcua_jax.pipelines.compare import compare as compare
+    from mcua_jax.pipelines.embed import embed as embed
     from mcua_jax.pipelines.evaluate import evaluate as evaluate
     from mcua_jax.pipelines.explain import explain as explain
     from mcua_jax.pipelines.predict import predict as predict
+    from mcua_jax.pipelines.sample import sample as sample
     from mcua_jax.pipelines.slide import classify_slide as classify_slide
     from mcua_jax.pipelines.train import train as train
     from mcua_jax.presets import load_config as load_config
+    from mcua_jax.store import clear_cache as clear_cache
+    from mcua_jax.store import list_cache as list_cache
 
 # Imported on first use, so that `--help` and `eval` do not wait for JAX.
 _HOMES = {
@@ -25,7 +30,9 @@ _HOMES = {
     "load_config": "presets",
     **dict.fromkeys(("Model", "init", "load"), "model"),
     "classify_slide": "pipelines.slide",
+    **dict.fromkeys(("clear_cache", "list_cache"), "store"),
     **{name: f"pipelines.{name}" for name in ("audit", "calibrate", "evaluate", "explain", "predict", "train")},
+    **{name: f"pipelines.{name}" for name in ("compare", "embed", "sample")},
 }
 __all__ = sorted(_HOMES)
 

@@ -1,9 +1,9 @@
 """Every setting of a run, frozen and validated. docs/configuration.md explains each one."""
 
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
 from mcua_jax.errors import UserError
@@ -13,6 +13,8 @@ from mcua_jax.tiling import Size, grid_shape, scaled_size
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 FolderName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+Seed = Annotated[int, Field(ge=0, lt=2**31)]
+FEATURE_FILES = "feature_files"  # the architecture of a branch that reads bags of features in place of images
 
 
 @dataclass(frozen=True, config=_STRICT)
@@ -51,6 +53,10 @@ class Branch:
             raise ValueError(f"branch {self.name} has no size yet: call resolve first")
         return self.size
 
+    @property
+    def reads_bags(self) -> bool:
+        return self.architecture == FEATURE_FILES
+
 
 @dataclass(frozen=True, config=_STRICT)
 class Optimisation:
@@ -64,6 +70,8 @@ class Optimisation:
     weight_decay: NonNegativeFloat = 0
     label_smoothing: Fraction = 0
     clip_norm: PositiveFloat | None = None
+    loss: str = "cross_entropy"
+    optimiser: str = "adamw"
 
 
 @dataclass(frozen=True, config=_STRICT)
@@ -88,6 +96,8 @@ class Context(Optimisation):
     dropout: Fraction = 0.7
     clean_views: Annotated[int, Field(ge=1, le=8)] = 4
     augmented_views: NonNegativeInt = 4
+    bag_patches: Annotated[int, Field(ge=64)] = 1024
+    seed: Seed | None = None
 
 
 @dataclass(frozen=True, config=_STRICT)
@@ -103,7 +113,7 @@ class Gate:
 
 @dataclass(frozen=True, config=_STRICT)
 class Config:
-    """A whole experiment."""
+    """A whole experiment. `samplers` has the settings of any sampler, by its name."""
 
     name: FolderName
     branches: Annotated[tuple[Branch, ...], Field(min_length=1)]
@@ -115,13 +125,33 @@ class Config:
     balance_classes: bool = True
     folds: Annotated[int, Field(ge=2)] = 5
     split: Literal["patient", "image"] = "patient"
-    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    seed: Seed = 0
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     kernels: Literal["fast", "reference"] = "fast"
     magnification: Literal["40", "100", "200", "400", "all"] = "40"
     microns_per_pixel: PositiveFloat | None = None
     cache_gb: NonNegativeFloat = 20
     checkpoint_seconds: NonNegativeFloat = 120
+    fold_seed: Seed = 0
+    samplers: dict[FolderName, dict[str, JsonValue]] = field(default_factory=dict, hash=False)
+
+    @property
+    def context_seed(self) -> int:
+        """The seed of all that comes after the features."""
+        return self.seed if self.context.seed is None else self.context.seed
+
+    @property
+    def reads_bags(self) -> bool:
+        return self.branches[0].reads_bags
+
+    def with_samplers(self, settings: dict[str, dict[str, JsonValue]]) -> "Config":
+        """With exactly these samplers, in this order."""
+        stated = {name: fields for name, fields in settings.items() if fields}
+        return replace(self, gate=replace(self.gate, samplers=tuple(settings)), samplers=stated)
+
+    def method_of(self, sampler: str) -> str:
+        """The name that a sampler is registered under. It differs where a run holds one method in several settings."""
+        return str(self.samplers.get(sampler, {}).get("method", sampler))
 
     @property
     def member_names(self) -> list[str]:
@@ -133,6 +163,20 @@ def resolve(config: Config, image_size: Size) -> Config:
     if len({branch.name for branch in config.branches}) < len(config.branches):
         raise UserError("Two branches have the same name. Give each its own.")
     return replace(config, branches=tuple(_resolve_branch(branch, image_size) for branch in config.branches))
+
+
+def for_bags(config: Config) -> Config:
+    """The config's second stage over feature files. Its members' patterns lie in the 3x3 window around each patch."""
+    if config.reads_bags:
+        return config
+    names = dict.fromkeys(member.name for branch in config.branches for member in branch.members if not member.tuples)
+    if not names:
+        raise UserError(f"The members of {config.name} are tied to its image size. For feature files, take laptop.")
+    strides = {"train_stride": 1, "vote_stride": 1, "context_stride": 1}
+    members = tuple(map(Member, names))
+    branch = Branch("features", FEATURE_FILES, "none", members, (3, 3), patch=1, trained_blocks=0, **strides)  # type: ignore[arg-type]
+    network = "attention" if config.context.network == "compact" else config.context.network
+    return replace(config, branches=(branch,), context=replace(config.context, network=network), test_views=1)
 
 
 def _resolve_branch(branch: Branch, image_size: Size) -> Branch:

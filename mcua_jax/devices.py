@@ -67,6 +67,13 @@ def any_host(*flags: bool) -> list[bool]:
     return multihost_utils.process_allgather(np.array(flags)).any(axis=0).tolist()
 
 
+def from_writer(array: np.ndarray) -> np.ndarray:
+    """The first host's array, on every host. All must pass one of the same shape and type."""
+    if jax.process_count() == 1:
+        return array
+    return np.asarray(multihost_utils.broadcast_one_to_all(array)).astype(array.dtype)
+
+
 def wait_for_hosts() -> None:
     any_host(False)
 

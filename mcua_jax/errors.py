@@ -7,6 +7,14 @@ class UserError(Exception):
     """The message names the cause and the remedy; the command line prints it without a traceback."""
 
 
+class SamplerFailed(UserError):
+    """It costs a run that sampler, and nothing else."""
+
+
+class Unscorable(UserError):
+    """These logits lack what a score needs. A table of many rules leaves that one out."""
+
+
 def first_few(items: Iterable[object], count: int = 5) -> str:
     """Lists the first items and counts the rest."""
     names = [str(item) for item in items]

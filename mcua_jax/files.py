@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import re
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import platformdirs
 
 PathLike = str | os.PathLike[str]
+PARTIAL = ".partial-"
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
@@ -20,7 +22,8 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path that becomes `path` only if the block finishes."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    # Not the process id, which two machines of a cluster can share.
+    scratch = path.with_name(f"{PARTIAL}{secrets.token_hex(4)}-{path.name}")
     try:
         yield scratch
         with scratch.open("rb+") as file:
@@ -55,5 +58,5 @@ def _inert(cell: object) -> object:
 
 
 def cache_folder() -> Path:
-    """Where downloads and compiled programs are kept between runs."""
+    """Where downloads, compiled programs and the results of stages are kept between runs."""
     return Path(os.environ.get("MCUA_CACHE") or platformdirs.user_cache_dir("mcua_jax")).absolute()

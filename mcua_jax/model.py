@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mcua_jax import kernels as kernel_forms
 from mcua_jax.config import Config, resolve
+from mcua_jax.data.bag_rows import Patches
+from mcua_jax.data.bags import read_bag
 from mcua_jax.data.images import UnreadableImage, decode
 from mcua_jax.data.memory import ImageBatch, as_sources, name_of
 from mcua_jax.data.scan import framing, to_frames
@@ -20,14 +23,16 @@ from mcua_jax.errors import UserError
 from mcua_jax.files import PathLike
 from mcua_jax.models.backbone import Backbone, load_backbone
 from mcua_jax.models.branch import BranchModel, Pictures, extract, member_logits
-from mcua_jax.models.context import Draws, dropout_keys
+from mcua_jax.models.context import Draws, Features, dropout_keys
 from mcua_jax.models.graph import Graph, Tree, Variables, merge
+from mcua_jax.plugins import note_changed_plugins
 from mcua_jax.presets import load_config
 from mcua_jax.run import Run
 from mcua_jax.tiling import Size
 from mcua_jax.training import storage
+from mcua_jax.training.bag_table import pad_bags
 
-Inputs = dict[str, Float[Array, "*image height width 3"]]
+Inputs = dict[str, Any]  # by branch: frames [..., height, width, 3], or the `Features` of bags
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,18 +61,25 @@ class Model:
 
         A portrait image is turned to landscape, and the values run from 0 to 1.
         Patches are cut inside `apply`, so a gradient of the inputs is a picture.
+        For a run on feature files it takes their paths, and gives `Features` padded to one length.
 
         >>> model = init("demo", classes=3, image_size=(96, 64))
         >>> model.prepare([np.zeros((128, 192, 3), np.uint8)] * 2)["tiny"].shape
         (2, 64, 96, 3)
         """
-        frames = []
+        first, reads_bags = next(iter(self.branches.values())), self.config.reads_bags
+        frames, bags = [], []
         for number, source in enumerate(as_sources(images)):
             try:
-                frames.append(to_frames(decode(source), self.config.branches))
+                if reads_bags:
+                    bags.append(Patches.of(read_bag(source, first.feature_spec.features)))
+                else:
+                    frames.append(to_frames(decode(source), self.config.branches))
             except UnreadableImage as error:
                 name = name_of(source if isinstance(source, Path) else number)
                 raise UserError(f"Cannot use {name}: {error}.") from error
+        if bags:
+            return {first.branch.name: jax.tree.map(jnp.asarray, pad_bags(bags))}
         if not frames:
             raise UserError("There are no images. Give at least one.")
         stacked = {branch.name: np.stack([one[framing(branch)] for one in frames]) for branch in self.config.branches}
@@ -121,10 +133,13 @@ class Model:
     def _backbone_variables(self, params: Tree, branch: str) -> Variables:
         return Variables(params[branch]["backbone"], self.batch_stats[branch]["backbone"])
 
-    def _pictures(self, inputs: Inputs, branch: str) -> tuple[Pictures, tuple[int, ...]]:
+    def _pictures(self, inputs: Inputs, branch: str) -> tuple[Pictures | Features, tuple[int, ...]]:
         """One branch's inputs with exactly one batch axis, and the batch shape that they came in."""
         width, height = self.branches[branch].branch.frame
         pictures = inputs.get(branch) if isinstance(inputs, dict) else None
+        if self.config.reads_bags and isinstance(pictures, Features):
+            batch_shape = pictures.pooled.shape[:-2]
+            return jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(batch_shape) :]), pictures), batch_shape
         if pictures is None or pictures.shape[-3:] != (height, width, 3) or pictures.dtype.kind in "iub":
             raise UserError(
                 f"inputs[{branch!r}] must be a float array [..., {height}, {width}, 3]. Make it with model.prepare."
@@ -132,9 +147,17 @@ class Model:
         return pictures.reshape(-1, height, width, 3), pictures.shape[:-3]
 
 
+def _features(branch: BranchModel, variables: Variables, pictures: Pictures | Features, views: int) -> Features:
+    """View by view. Bags have no backbone to pass."""
+    if isinstance(pictures, Features):
+        return pictures
+    by_view = jax.vmap(lambda view: extract(branch, variables, pictures, view))(np.arange(views))
+    return jax.tree.map(jnp.concatenate, by_view)
+
+
 @partial(jax.jit, static_argnames="branch")
-def _pooled(branch: BranchModel, variables: Variables, pictures: Pictures) -> Float[Array, "image patch feature"]:
-    return extract(branch, variables, pictures).pooled
+def _pooled(branch: BranchModel, variables: Variables, pictures: Pictures | Features) -> Float[Array, "image patch _"]:
+    return _features(branch, variables, pictures, views=1).pooled
 
 
 @partial(jax.jit, static_argnames=("branch", "views", "samples"))
@@ -144,13 +167,12 @@ def _branch_logits(
     samples: int,
     variables: Variables,
     stored_keys: Tree,
-    pictures: Pictures,
+    pictures: Pictures | Features,
     key: PRNGKeyArray | None,
 ) -> list[Float[Array, "image member sample class"]]:
     params, batch_stats = variables
     backbone = Variables(params["backbone"], batch_stats["backbone"])
-    by_view = jax.vmap(lambda view: extract(branch, backbone, pictures, view))(np.arange(views))
-    features = jax.tree.map(jnp.concatenate, by_view)
+    features = _features(branch, backbone, pictures, views)
     by_network = []
     for number, graph in enumerate(branch.networks):
         network = Variables(params["networks"][number], batch_stats["networks"][number])
@@ -195,6 +217,7 @@ def load(
     (1, 4, 50, 3)
     """
     run = Run.open(workdir)
+    note_changed_plugins(run)
     config = load_config(run.config, {"kernels": kernels, "precision": precision})
     if fold not in range(config.folds):
         raise UserError(f"{workdir} has no fold {fold!r}. Choose from 0 to {config.folds - 1}.")

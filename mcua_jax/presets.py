@@ -32,7 +32,12 @@ def load_config(source: PathLike | Config, overrides: Mapping[str, Any] | None =
     """
     fields = to_dict(source if isinstance(source, Config) else _read(str(source)))
     for name, value in (overrides or {}).items():
-        _assign(fields, name.split("."), value, name)
+        path = name.split(".")
+        if path[0] == "samplers" and len(path) > 2:
+            # Only the sampler knows its settings, and it checks them. Its name may hold a dot.
+            fields["samplers"].setdefault(".".join(path[1:-1]), {})[path[-1]] = _parse(value, None)
+        else:
+            _assign(fields, path, value, name)
     return from_dict(fields)
 
 
@@ -45,6 +50,11 @@ def from_dict(fields: Mapping[str, Any]) -> Config:
         return _CONFIG.validate_python(fields)
     except ValidationError as error:
         raise UserError(_first_problem(error, "config")) from error
+
+
+def from_stored(fields: Mapping[str, Any]) -> Config:
+    """A run's config. In format 1, `seed` cut the folds too."""
+    return from_dict({"fold_seed": fields["seed"], **fields})
 
 
 def run_python_file(path: PathLike, function: str = "") -> Any:
@@ -71,7 +81,7 @@ def _read(source: str) -> Config:
         )
     if path.suffix == ".json":
         try:
-            return from_dict(json.loads(path.read_bytes())["config"])
+            return from_stored(json.loads(path.read_bytes())["config"])
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is not a run's config.json. Pass one, or a Python config file.") from error
     config = run_python_file(path, "get_config")

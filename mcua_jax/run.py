@@ -3,14 +3,13 @@
 import hashlib
 import json
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -20,16 +19,13 @@ from mcua_jax.data.folds import TEST
 from mcua_jax.data.scan import Scan
 from mcua_jax.errors import UserError
 from mcua_jax.files import PathLike, replacing, write_csv, write_json
-from mcua_jax.presets import from_dict, to_dict
+from mcua_jax.presets import from_stored, to_dict
 from mcua_jax.tiling import Size
 
 FORMAT_VERSION = 2
 CROSS_VALIDATION, TEST_SIDE = "cross_validation", "test"
 MODEL_AXIS, MEMBER_AXIS = 1, 2  # of `Logits`
 IDENTITY_COLUMNS = ("path", "label", "patient", "fold")
-_LOCK = ".lock"
-# These change how a run is computed and not its result, so a resumed run may set them anew.
-_FREE_SETTINGS = ("cache_gb", "checkpoint_seconds")
 
 
 @dataclass(frozen=True)
@@ -69,23 +65,24 @@ class Images:
 
 @dataclass(frozen=True)
 class Logits:
-    """Member logits by sampler and patch logits by branch.
+    """Member logits by sampler, patch logits by branch and, where a score needs them, mean features by branch.
 
     The `model` axis has one entry for held-out images, and one for each fold for new images.
     """
 
     members: dict[str, Float[np.ndarray, "image model member sample class"]]
     patches: dict[str, Float[np.ndarray, "image model vote class"]]
+    features: dict[str, Float[np.ndarray, "image model feature"]] = field(default_factory=dict)
 
     def flat(self) -> dict[str, np.ndarray]:
-        return {f"{kind}/{name}": x for kind in ("members", "patches") for name, x in getattr(self, kind).items()}
+        return {f"{kind}/{name}": x for kind, arrays in vars(self).items() for name, x in arrays.items()}
 
     @classmethod
     def unflatten(cls, arrays: Mapping[str, np.ndarray]) -> "Logits":
         def of_kind(kind: str) -> dict[str, np.ndarray]:
             return {name.partition("/")[2]: x for name, x in arrays.items() if name.startswith(f"{kind}/")}
 
-        return cls(of_kind("members"), of_kind("patches"))
+        return cls(of_kind("members"), of_kind("patches"), of_kind("features"))
 
     @classmethod
     def join(cls, parts: Sequence["Logits"], axis: int = 0) -> "Logits":
@@ -96,6 +93,9 @@ class Logits:
         for name in names:
             joined[name] = np.concatenate([arrays[name] for arrays in flat if name in arrays], axis)
         return cls.unflatten(joined)
+
+    def of_samplers(self, names: Iterable[str]) -> "Logits":
+        return Logits({name: self.members[name] for name in names}, self.patches, self.features)
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Logits":
         return Logits.unflatten({name: x[rows] for name, x in self.flat().items()})
@@ -115,7 +115,10 @@ class Provenance:
 
 @dataclass(frozen=True)
 class Run:
-    """`environments` says what computed the run: one entry, and another for each resumption that changed any of it."""
+    """`environments` says what computed the run: one entry, and another for each resumption that changed any of it.
+
+    `plugins` has a digest of the file behind each of the user's own parts. `first_format` is the one it began in.
+    """
 
     folder: Path
     config: Config
@@ -124,6 +127,8 @@ class Run:
     image_size: Size
     package_version: str = field(default_factory=lambda: package_version())
     environments: tuple[dict[str, str], ...] = ()
+    plugins: dict[str, str] = field(default_factory=dict)
+    first_format: int = FORMAT_VERSION
 
     @classmethod
     def open(cls, workdir: PathLike, finished: bool = True) -> "Run":
@@ -138,29 +143,36 @@ class Run:
             width, height = stored["image_size"]
             run = cls(
                 folder=folder,
-                config=from_dict(stored["config"]),
+                config=from_stored(stored["config"]),
                 classes=tuple(stored["classes"]),
                 data=Provenance(**stored["data"]),
                 image_size=(width, height),
                 package_version=stored["package_version"],
                 environments=tuple(stored.get("environments", ())),
+                plugins=dict(stored.get("plugins", {})),
+                first_format=stored.get("first_format", stored["format_version"]),
             )
         if finished and not run.is_finished:
             raise UserError(f"{workdir} has not finished training. Repeat its train command to resume it.")
         return run
 
-    def start(self, images: Images, thumbnails: Sequence[bytes]) -> None:
-        """Writes what is known before training."""
+    def save_config(self) -> None:
         stored = {
             "format_version": FORMAT_VERSION,
+            "first_format": self.first_format,
             "package_version": self.package_version,
             "environments": self.environments,
+            "plugins": self.plugins,
             "classes": self.classes,
             "data": vars(self.data),
             "image_size": self.image_size,
             "config": to_dict(self.config),
         }
         write_json(self.folder / "config.json", stored)
+
+    def start(self, images: Images, thumbnails: Sequence[bytes]) -> None:
+        """Writes what is known before training."""
+        self.save_config()
         write_csv(self.folder / "folds.csv", IDENTITY_COLUMNS, images.identities(self.classes))
         write_arrays(self.folder / "images.npz", vars(images))
         with replacing(self.folder / "thumbnails.zip") as scratch, zipfile.ZipFile(scratch, "w") as archive:
@@ -185,6 +197,29 @@ class Run:
     def thumbnail(self, row: int) -> bytes:
         with reading(self.folder / "thumbnails.zip"), zipfile.ZipFile(self.folder / "thumbnails.zip") as archive:
             return archive.read(f"{row}.jpg")
+
+    @property
+    def calibration_file(self) -> Path:
+        return self.folder / "calibration.json"
+
+    def features_file(self, branch: str, fold: int | None) -> Path:
+        """`fold` is None for a frozen backbone, whose features serve every fold."""
+        return self.folder / "features" / branch / ("shared.npy" if fold is None else f"fold{fold}.npy")
+
+    def save_features(self, branch: str, fold: int | None, shape: tuple[int, int], parts: Iterable[np.ndarray]) -> None:
+        """Each image's mean features, written part by part so that they need not fit in memory."""
+        with replacing(self.features_file(branch, fold)) as scratch, scratch.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+            for part in parts:
+                file.write(part.astype("<f4").tobytes())
+
+    def features(self, branch: str, fold: int) -> Float[np.ndarray, "image feature"] | None:
+        """Of every image, under one fold's backbone. A run of format 1 has none until a sampler is added."""
+        for file in (self.features_file(branch, None), self.features_file(branch, fold)):
+            if file.exists():
+                with reading(file):
+                    return np.load(file, mmap_mode="r")
+        return None
 
     def _logits_file(self, side: str) -> Path:
         return self.folder / "logits" / f"{side}.npz"
@@ -224,38 +259,3 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(
             f"{path} is missing or damaged. Restore it from a copy, or train in a new --workdir."
         ) from error
-
-
-def earlier_run(folder: Path, config: Config) -> Run | None:
-    """The run that `folder` holds, which must have this config, or None if the folder is free."""
-    if not (folder / "config.json").exists():
-        if folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
-            raise UserError(f"--workdir={folder} holds files that are not a run. Choose a new or empty folder.")
-        return None
-    run = Run.open(folder, finished=False)
-    differences = _differences(to_dict(run.config), to_dict(config))
-    if changed := [name for name in differences if name not in _FREE_SETTINGS]:
-        raise UserError(f"{folder} holds a run with another config ({changed[0]} differs). Choose a new --workdir.")
-    return run
-
-
-def _differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        old, new = dict(enumerate(old)), dict(enumerate(new))
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old:
-            yield from _differences(old[key], new[key], (*path, str(key)))
-    elif old != new:
-        yield ".".join(path)
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The system releases the lock when its process dies, so a killed run never blocks its own resumption."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise UserError(f"{folder} is in use by another process. Wait for it, or choose another --workdir.") from error
-    with lock:
-        yield

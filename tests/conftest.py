@@ -1,12 +1,22 @@
+import logging
 import os
 import shutil
+from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 from helpers import tiny, write_images, write_manifest
 from hypothesis import settings
 
 import mcua_jax
+from mcua_jax.bayes.samplers import SAMPLERS
 from mcua_jax.cli.tuning import tune_process
+from mcua_jax.models import BACKBONES, CONTEXT_NETWORKS, LOSSES
+from mcua_jax.patterns import PATTERNS
+from mcua_jax.registry import PLUGINS
+from mcua_jax.training.optimiser import OPTIMISERS
+from mcua_jax.uncertainty.combiners import COMBINERS
+from mcua_jax.uncertainty.scores import SCORES
 
 # Several test processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -18,7 +28,34 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MCUA_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # Most tests must really train. Those of the store take the fixture `store_on`.
+        patch.setenv("MCUA_CACHE_GB", "0")
         tune_process()
+        yield
+
+
+@pytest.fixture(autouse=True)
+def library_logging():
+    """Undoes what a call of the command line does to the package's logger."""
+    yield
+    log = logging.getLogger("mcua_jax")
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def store_on(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("MCUA_CACHE", str(tmp_path_factory.mktemp("store")))
+    monkeypatch.delenv("MCUA_CACHE_GB")
+
+
+@pytest.fixture
+def registries():
+    """What a test registers is gone after it."""
+    with ExitStack() as stack:
+        for registry in (BACKBONES, CONTEXT_NETWORKS, LOSSES, OPTIMISERS, PATTERNS, SAMPLERS, SCORES, COMBINERS):
+            stack.enter_context(mock.patch.dict(registry.data))
+        stack.enter_context(mock.patch.dict(PLUGINS))
         yield
 
 

@@ -67,8 +67,12 @@ def mcua(*arguments, **options):
     return subprocess.Popen(command, cwd=ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
 
 
-def held_out_logits(folder):
-    return Run.open(folder).logits(CROSS_VALIDATION).members["mc_dropout"][:, 0]
+def held_out_logits(folder, sampler="mc_dropout"):
+    return Run.open(folder).logits(CROSS_VALIDATION).members[sampler][:, 0]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name[0] != "."}
 
 
 def seeded_variables(graph, seed=0, dtype=np.float32):
@@ -107,7 +111,7 @@ def run_from_logits(folder, logits, labels, folds, classes=("a", "b", "c"), pres
     images = Images(
         paths=np.array([f"{row}.png" for row in range(count)]),
         labels=labels,
-        patients=np.array([f"p{fold}-{row // 20}" for row, fold in enumerate(folds)]),
+        patients=np.array([f"p{row // 10}" for row in range(count)]),
         folds=folds,
         digests=np.arange(count).astype(str),
         sketches=np.zeros((count, 32, 32), np.uint8),

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import pkgutil
 import re
+import shlex
 import shutil
 
 import numpy as np
@@ -13,6 +14,7 @@ import tifffile
 from helpers import ROOT, write_images
 
 import mcua_jax
+from mcua_jax.cli.main import main
 from mcua_jax.data import synthetic
 
 PACKAGE = ROOT / "mcua_jax"
@@ -23,7 +25,8 @@ WITH_EXAMPLES = sorted(
 )
 # All that these modules define is public, unless its name starts with an underscore.
 PUBLIC_MODULES = (
-    "tiling patterns model evaluation.metrics training.optimiser bayes.posteriors bayes.samplers kernels "
+    "tiling patterns model evaluation.metrics training.optimiser kernels "
+    "bayes.chains bayes.laplace bayes.posterior bayes.samplers bayes.swag models.bags models.losses "
     "models.backbone models.branch models.context models.head models.layers models.planes "
     "uncertainty.combiners uncertainty.gate uncertainty.risk_control uncertainty.scores uncertainty.temperature"
 )
@@ -69,6 +72,18 @@ def test_every_public_function_has_an_example():
     functions = [function for function in public_functions() if inspect.isfunction(function)]
     assert len(functions) > 60
     assert not [function.__qualname__ for function in functions if ">>> " not in (function.__doc__ or "")]
+
+
+@pytest.mark.slow
+def test_the_tutorial_goes_from_a_run_to_a_latex_table(demo, tmp_path, monkeypatch, registries):
+    shutil.copytree(demo.folder, tmp_path / "runs/demo")
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/tutorial-sampler.md").read_text()
+    (tmp_path / "snapshots.py").write_text(*re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    for line in "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines():
+        assert main(shlex.split(line)[1:]) == 0, line
+    table = (tmp_path / "tables/comparison.tex").read_text()
+    assert table.count("hot / entropy & 1 & $") == 2 and r"Difference from mc\_dropout / std" in table
 
 
 @pytest.mark.slow

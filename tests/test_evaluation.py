@@ -8,7 +8,7 @@ from helpers import ROOT, noisy_logits, read_csv, run_from_logits
 from scipy import optimize
 from sklearn import metrics as sk
 
-from mcua_jax import UserError, evaluate
+from mcua_jax import UserError, compare, evaluate
 from mcua_jax.evaluation import metrics as m
 from mcua_jax.evaluation.summary import ENTROPY_SWEEP, MCUA_SWEEP, sweep
 from mcua_jax.uncertainty.combiners import Members, hard_gate
@@ -150,14 +150,22 @@ def test_a_fold_that_answers_nothing_or_lacks_a_class(tmp_path, threshold):
     assert "NaN" not in (result.folder / "metrics.json").read_text() and "nan%" not in result.report.read_text()
 
 
-def test_compare_tabulates_runs_on_the_same_folds_only(tmp_path):
+def test_the_target_referral_can_change_without_training(evaluation):
+    other = evaluate(evaluation.folder, target_referral=0.4)
+    assert other.folder.name == "referral_0.4" and other.metrics["gate"]["target_referral"] == 0.4
+    assert other.metrics["selective"]["abstain"] == pytest.approx(0.4, abs=0.05)
+
+
+def test_compare_tabulates_runs_on_the_same_images_only(tmp_path):
     first = run_from_logits(tmp_path / "first", LOGITS, LABELS, FOLDS).folder
     second = run_from_logits(tmp_path / "second", -LOGITS, LABELS, FOLDS).folder
     result = evaluate(first, compare=[second])
     assert [row["static"]["accuracy"] > 0.5 for row in result.metrics["comparison"]] == [True, False]
     assert "second, dynamic" in result.report.read_text()
-    with pytest.raises(UserError, match="other images or folds"):
-        evaluate(first, compare=[run_from_logits(tmp_path / "third", LOGITS, LABELS, FOLDS[::-1]).folder])
+    difference = compare([first, second]).methods["second"].differences["nll"]
+    assert result.metrics["comparison"][1]["differences"]["nll"] == {"value": difference[0], "interval": difference[1]}
+    with pytest.raises(UserError, match="other images, labels"):
+        evaluate(first, compare=[run_from_logits(tmp_path / "third", LOGITS, LABELS[::-1], FOLDS).folder])
 
 
 def test_eval_and_help_import_no_model(evaluation):

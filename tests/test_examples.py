@@ -1,20 +1,18 @@
 import json
 import runpy
-from contextlib import ExitStack
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import ROOT, TINY_FLAGS, held_out_logits, mcua, read_csv
+from helpers import ROOT, TINY, TINY_FLAGS, held_out_logits, mcua, read_csv, write_images
 
 import mcua_jax
-from mcua_jax.bayes.samplers import SAMPLERS
 from mcua_jax.models import BACKBONES, CONTEXT_NETWORKS, Architecture, per_member
-from mcua_jax.patterns import PATTERNS
+from mcua_jax.run import Run
 from mcua_jax.training import checkpoints
+from mcua_jax.uncertainty.scores import SCORES, FeatureScore
 
 
 def test_a_plugins_score_and_combiner_join_the_comparison(run_copy):
@@ -44,12 +42,9 @@ def test_a_backbone_context_network_pattern_and_sampler_from_a_users_file(manife
 
 
 @pytest.fixture
-def own_network():
+def own_network(registries):
     """The example's config, with its parts registered for one test."""
-    with ExitStack() as stack:
-        for registry in (BACKBONES, CONTEXT_NETWORKS, PATTERNS, SAMPLERS):
-            stack.enter_context(mock.patch.dict(registry))
-        yield mcua_jax.load_config(ROOT / "examples/own_network.py")
+    return mcua_jax.load_config(ROOT / "examples/own_network.py")
 
 
 def test_a_users_backbone_follows_the_seed_and_drops_out_only_in_training(own_network):
@@ -117,6 +112,52 @@ def test_a_backbone_may_be_one_module_with_plain_attributes_and_scanned_layers(o
 def test_a_build_function_without_rngs_is_told_what_to_take():
     with pytest.raises(mcua_jax.UserError, match="spec, patch, rngs"):
         Architecture(lambda spec, patch: [])
+
+
+@pytest.mark.parametrize("name", ["evidential_head", "feature_distance"])
+def test_an_example_fits_on_a_screen(name):
+    assert len((ROOT / f"examples/{name}.py").read_text().splitlines()) < 40
+
+
+def test_an_evidential_head_learns_and_is_gated_by_its_vacuity(manifest, tmp_path, registries):
+    changes = TINY | {"context.steps": 60, "branches.members": [{"name": "whole"}]}
+    metrics = mcua_jax.train(
+        mcua_jax.load_config(ROOT / "examples/evidential_head.py", changes), manifest, tmp_path
+    ).metrics
+    alpha = np.exp(held_out_logits(tmp_path, "deterministic")[:, 0, 0])
+    vacuity = [float(row["uncertainty"]) for row in read_csv(tmp_path / "predictions.csv")]
+    assert metrics["static"]["accuracy"] > 0.7 and alpha.min() > 1
+    assert vacuity == pytest.approx(3 / alpha.sum(1), rel=1e-5)
+
+
+def test_a_feature_distance_gates_held_out_and_new_images_alike(run_copy, tmp_path, registries):
+    runpy.run_path(str(ROOT / "examples/feature_distance.py"))
+    stored = json.loads((run_copy / "config.json").read_text())
+    stored["config"]["gate"]["score"] = "mahalanobis"
+    (run_copy / "config.json").write_text(json.dumps(stored))
+    write_images(tmp_path / "new", 2, first_seed=50)
+    rows = read_csv(mcua_jax.evaluate(run_copy, tmp_path / "new").folder / "predictions.csv")
+    noise = np.random.default_rng(0).integers(256, size=(64, 96, 3), dtype=np.uint8)
+    *familiar, strange = (one.uncertainty for one in mcua_jax.predict(run_copy, [tmp_path / "new", noise]).values())
+    assert familiar == pytest.approx([float(row["uncertainty"]) for row in rows]) and strange > 3 * max(familiar)
+
+
+def test_a_feature_score_is_fitted_on_the_folds_own_features_of_its_training_images(run_copy, manifest, registries):
+    calls = []
+
+    def fit(training, labels):
+        calls.append((training, labels))
+        return lambda features: np.abs(features[:, 0])
+
+    SCORES["first"] = FeatureScore(fit)
+    rows = read_csv(mcua_jax.evaluate(run_copy, score="first", combiner="stacking").folder / "predictions.csv")
+    images, model = Run.open(run_copy).images(), mcua_jax.load(run_copy, fold=1)
+    features = model.embed(model.params, model.prepare(manifest.parent / path for path in images.paths))["tiny"].mean(1)
+    held_out = images.folds == 1
+    np.testing.assert_allclose(calls[1][0], features[~held_out], atol=1e-4)
+    assert len(calls) == 3 and (calls[1][1] == images.labels[~held_out]).all()
+    uncertainty = np.array([float(row["uncertainty"]) for row in rows])
+    np.testing.assert_allclose(uncertainty[held_out], np.abs(features[held_out, 0]), atol=1e-4)
 
 
 def test_gates_on_logits_from_elsewhere():

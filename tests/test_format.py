@@ -1,18 +1,20 @@
 """Run folders that the release of format 1 wrote, made by format_1/make.py, opened by today's code."""
 
 import json
+import runpy
 import shutil
 import tarfile
 
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, read_csv
+from helpers import ROOT, contents, held_out_logits, read_csv
 
 import mcua_jax
 from mcua_jax.models import BACKBONES, Architecture, Block, ConvUnit
 from mcua_jax.pipelines.ensemble import Ensemble
 from mcua_jax.run import FORMAT_VERSION, Run, read_arrays
+from mcua_jax.workdir import continuing, earlier_run
 
 SLOW = ("two_stage_cnn", "resnet18", "resnet50", "densenet121")
 FINISHED = ["cnn", "vit", "planes", "plugin", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
@@ -38,10 +40,6 @@ def upgraded_plugin(monkeypatch):
 
 def assert_same(ours, theirs):
     np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("name", FINISHED)
@@ -125,6 +123,34 @@ def test_finetuning_over_random_frozen_blocks_starts_again(released, tmp_path, c
     assert "Resuming" not in caplog.text
     mcua_jax.train(tmp_path / "stopped_over_random_blocks/config.json", released / "images", tmp_path / "fresh")
     jax.tree.map(np.testing.assert_array_equal, ours, read_arrays(tmp_path / "fresh/logits/cross_validation.npz"))
+
+
+def test_a_released_run_takes_a_new_sampler_and_keeps_the_rest(released, tmp_path, registries):
+    folder = shutil.copytree(released / "cnn", tmp_path / "cnn")
+    runpy.run_path(str(ROOT / "examples/feature_distance.py"))
+    with pytest.raises(mcua_jax.UserError, match="mcua sample"):
+        mcua_jax.evaluate(folder, score="mahalanobis")
+    with pytest.raises(mcua_jax.UserError, match="--data"):
+        mcua_jax.sample(folder, "laplace")
+    rules = mcua_jax.sample(folder, "laplace", data=released / "images").metrics["rules"]
+    assert "mahalanobis" in {row["score"] for row in rules}
+    for name in ("logits/cross_validation.npz", "logits/test.npz"):
+        ours, theirs = read_arrays(folder / name), read_arrays(released / "cnn" / name)
+        assert [key for key in theirs if not np.array_equal(ours[key], theirs[key])] == ["members/laplace"]
+    run = Run.open(folder)
+    images = run.images()[run.images().folds >= 0]
+    model = mcua_jax.load(folder, fold=1, sampler="laplace")
+    inputs = model.prepare([released / "images" / path for path in images.paths[images.folds == 1]])
+    assert_same(model.apply(model.params, inputs), held_out_logits(folder, "laplace")[images.folds == 1])
+    assert run.calibration_file.exists()
+
+
+def test_the_command_that_began_a_released_run_keeps_the_folds_of_its_seed(released, tmp_path):
+    stored = json.loads((released / "stopped_in_members/config.json").read_text())
+    stored["config"]["seed"] = 7
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    command = mcua_jax.load_config(tmp_path / "config.json", {"fold_seed": 0})
+    assert continuing(earlier_run(tmp_path, command), command).fold_seed == 7
 
 
 def test_a_checkpoint_of_another_network_is_named(released):

@@ -1,5 +1,6 @@
 import math
 
+import jax
 import numpy as np
 import pytest
 from helpers import noisy_logits
@@ -27,6 +28,20 @@ def test_every_score_conforms(name, seed, scale):
     np.testing.assert_allclose(score(samples[:, :, ::-1, ::-1]), values, atol=1e-12)
     np.testing.assert_allclose(score(samples[3, 1]), values[3, 1], atol=1e-12)
     assert score(np.eye(3)[[0, 0, 0]]) < score(np.eye(3))
+
+
+@pytest.mark.parametrize("name", list(SCORES))
+def test_every_score_works_under_jit_and_grad(name):
+    def of_logits(logits):
+        return SCORES[name](to_probabilities(logits)).sum()
+
+    logits, direction = np.random.default_rng(0).normal(size=(2, 4, 5, 3))
+    value_and_grad = jax.jit(jax.value_and_grad(of_logits))
+    value, grad = value_and_grad(logits)
+    slope = (of_logits(logits + 1e-6 * direction) - of_logits(logits - 1e-6 * direction)) / 2e-6
+    assert (value, (grad * direction).sum()) == pytest.approx((of_logits(logits), slope), rel=1e-3)
+    for degenerate in (np.zeros_like(logits), 1000 * logits):
+        assert np.isfinite(value_and_grad(degenerate)[1]).all()
 
 
 def test_scores_on_a_worked_example():

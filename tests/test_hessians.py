@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import seeded_network, seeded_variables
 
-from mcua_jax.config import Branch, Context, Member
+from mcua_jax.config import FEATURE_FILES, Branch, Context, Member
 from mcua_jax.models import BACKBONES, CONTEXT_NETWORKS, FeatureSpec, vit_weights
 from mcua_jax.models.backbone import build_backbone, describe_backbone
 from mcua_jax.models.context import Features
@@ -14,7 +14,7 @@ from mcua_jax.models.graph import Variables
 
 STEP = 1e-8  # so small that a ReLU hardly ever changes sides, and none does with these seeds
 QUICK = ("tiny_cnn", "vit")
-BUILT_IN = list(BACKBONES)
+BUILT_IN = [name for name in BACKBONES if name != FEATURE_FILES]
 
 
 @pytest.fixture(autouse=True)
@@ -78,10 +78,11 @@ def test_a_context_networks_hessian(name):
     graph = CONTEXT_NETWORKS[name].graphs(members, FeatureSpec(4, 10, 16, 3), Context(width=8, dropout=0.3))[0]
     params, batch_stats = seeded_network(graph, dtype=np.float64)
     features = Features(*(np.random.default_rng(size).normal(size=(3, 4, size)) for size in (10, 16, 3)))
+    bags = {"mask": np.tri(3, 4, 1, bool), "windows": np.random.default_rng(0).integers(-1, 4, (3, 4, 9))}
 
     def logits_of(params, features):
         network = graph.bind(Variables(params, batch_stats))
         network.train()
-        return network(features, jax.random.key(0))
+        return network(features._replace(**bags), jax.random.key(0))
 
     assert_hessian_matches(logits_of, (params, features))

@@ -17,8 +17,9 @@ from mcua_jax import UserError, evaluate, predict, train
 from mcua_jax.cli.main import main
 from mcua_jax.data import synthetic
 from mcua_jax.data.rows import DiskRows
-from mcua_jax.run import FORMAT_VERSION, locked
+from mcua_jax.run import FORMAT_VERSION
 from mcua_jax.training import checkpoints, finetune
+from mcua_jax.workdir import locked
 
 # Runs the command, and sends itself a signal at the given call of the given function.
 STOPPER = """
@@ -38,7 +39,7 @@ from mcua_jax.cli.main import main
 sys.exit(main(arguments))
 """
 FINETUNING = "mcua_jax.training.finetune", "", "shuffled", 3 * 7
-CONTEXT = "mcua_jax.training.members", "", "shuffled", 14
+CONTEXT = "mcua_jax.training.training_set", "", "shuffled", 14
 FEATURES = "mcua_jax.data.rows", "DiskRows", "write", 36 + 2
 # Orbax finalises a checkpoint when its files are written and just before it renames their folder.
 SAVING = "orbax.checkpoint", "PyTreeCheckpointHandler", "finalize", 3
@@ -109,7 +110,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path, manifest, name):
 
 
 def test_a_folder_in_use_is_refused(tmp_path, manifest):
-    with locked(tmp_path), pytest.raises(UserError, match="in use"):
+    with locked(tmp_path, [1]), pytest.raises(UserError, match="in use"):
         train(tiny(), manifest, tmp_path)
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from dataclasses import replace
 
@@ -8,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
-from helpers import held_out_logits, read_csv, seeded_variables, tiny, write_images, write_manifest
+from helpers import TINY_FLAGS, held_out_logits, mcua, read_csv, seeded_variables, tiny, write_images, write_manifest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mcua_jax import UserError, devices, evaluate, load_config, train
+from mcua_jax import UserError, devices, evaluate, load_config, predict, train
 from mcua_jax.config import Context, resolve
 from mcua_jax.data import synthetic
 from mcua_jax.data.images import decode
@@ -22,14 +23,16 @@ from mcua_jax.models.backbone import build_backbone, describe_backbone
 from mcua_jax.models.branch import extract
 from mcua_jax.models.context import Features
 from mcua_jax.models.graph import Variables
+from mcua_jax.models.losses import FeatureBatch
 from mcua_jax.pipelines import train as train_pipeline
 from mcua_jax.pipelines.classifier import Classifier
 from mcua_jax.run import Run
 from mcua_jax.training import checkpoints
 from mcua_jax.training.batches import class_weights, shuffled
 from mcua_jax.training.finetune import PatchBatch, finetune_step
-from mcua_jax.training.members import FeatureBatch, context_step
+from mcua_jax.training.members import context_step
 from mcua_jax.training.optimiser import make_optimiser, start_training
+from mcua_jax.workdir import locked
 
 KEY = jax.random.key(0)
 
@@ -225,9 +228,44 @@ def test_the_reference_kernels_train_to_the_fast_ones_result_and_the_run_says_wh
         assert environment == {"precision": "float32", "kernel_path": path, "devices": devices.describe(), **versions}
 
 
-def test_another_seed_gives_another_result(trained, manifest, tmp_path):
-    train(tiny(seed=1), manifest, tmp_path)
+@pytest.mark.parametrize(
+    ("seed", "same_folds", "same_backbones"),
+    [("seed", True, False), ("context.seed", True, True), ("fold_seed", False, False)],
+)
+def test_each_seed_changes_its_own_stages(seed, same_folds, same_backbones, trained, manifest, tmp_path):
+    train(tiny(**{seed: 1}), manifest, tmp_path)
     assert np.abs(held_out_logits(tmp_path) - held_out_logits(trained)).max() > 0.01
+    assert (read_csv(tmp_path / "folds.csv") == read_csv(trained / "folds.csv")) == same_folds
+    patches = [Run.open(folder).logits("cross_validation").patches["tiny"] for folder in (tmp_path, trained)]
+    assert np.array_equal(*patches) == same_backbones
+
+
+def test_folds_trained_alone_give_the_run_that_trains_them_together(trained, manifest, tmp_path):
+    """Fold 1 is in use by another job meanwhile, and the last call trains it."""
+    with locked(tmp_path, [1]):
+        assert [train(tiny(), manifest, tmp_path, fold=fold) for fold in (2, 0)] == [None, None]
+    with pytest.raises(UserError, match="has not finished"):
+        evaluate(tmp_path)
+    with pytest.raises(UserError, match="from 0 to 2"):
+        train(tiny(), manifest, tmp_path, fold=3)
+    train(tiny(), manifest, tmp_path)
+    np.testing.assert_allclose(held_out_logits(tmp_path), held_out_logits(trained), atol=0.01)
+    assert sorted(path.name for path in tmp_path.glob("tensorboard/tiny/finetune*")) == [
+        f"finetune-{n}" for n in range(3)
+    ]
+    assert len(predict(tmp_path, manifest.with_suffix("") / "sparse/0.png")) == 1
+
+
+@pytest.mark.slow
+def test_a_job_array_runs_at_once(manifest, tmp_path):
+    flags = ["train", *TINY_FLAGS, "--config.branches.trained_blocks=0", f"--data={manifest}"]
+    environment = os.environ | {"MCUA_CACHE_GB": "1"}
+    jobs = [mcua(*flags, f"--workdir={tmp_path}/array", f"--fold={fold}", env=environment) for fold in range(3)]
+    outputs = [job.communicate()[0] for job in jobs]
+    assert all(f"Fold {fold} is trained" in output for fold, output in enumerate(outputs)), outputs
+    for name in ("array", "whole"):
+        train(tiny(branches__trained_blocks=0), manifest, tmp_path / name)
+    np.testing.assert_array_equal(held_out_logits(tmp_path / "array"), held_out_logits(tmp_path / "whole"))
 
 
 @pytest.mark.slow

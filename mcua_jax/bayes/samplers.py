@@ -1,63 +1,52 @@
 """Samplers: ways to draw several plausible versions of a trained context network.
 
-The examples use this stand-in for a trained network of two members:
+A sampler's keyword arguments are its settings, which the config's `samplers` can change. The examples use this
+stand-in for a trained network of two members:
 
+>>> import itertools
 >>> from mcua_jax.config import Context, Member
->>> from mcua_jax.models import CONTEXT_NETWORKS, FeatureSpec
->>> members = Member("left", ((0,),)), Member("pair", ((0, 1),))
->>> (graph,) = CONTEXT_NETWORKS["compact"].graphs(members, FeatureSpec(2, 10, 0, 3), Context(width=8))
+>>> from mcua_jax.models import CONTEXT_NETWORKS, Features, FeatureSpec
+>>> from mcua_jax.models.graph import Variables
+>>> from mcua_jax.models.losses import FeatureBatch
+>>> members, settings = (Member("left", ((0,),)), Member("pair", ((0, 1),))), Context(width=8)
+>>> (graph,) = CONTEXT_NETWORKS["compact"].graphs(members, FeatureSpec(2, 10, 0, 3), settings)
 >>> train = lambda seed: Variables.of(graph.init(jax.random.key(seed)))
->>> hidden = lambda: (Hidden(jnp.ones((5, 2, 8)), jnp.zeros((5, 2, 3))), jnp.arange(5) % 3)
->>> trained, key = Trained(graph, train(0), range(2), hidden, train), jax.random.key(0)
+>>> batch = FeatureBatch(Features(np.ones((5, 2, 10)), logits=np.zeros((5, 2, 3))), np.arange(5) % 3, np.ones(5))
+>>> batches = lambda key=None: iter([batch]) if key is None else itertools.repeat(batch)
+>>> trained, key = Trained(graph, train(0), range(2), settings, 5, batches, train, tuple), jax.random.key(0)
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
+from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
-from mcua_jax.bayes.posteriors import draw_laplace, draw_swag, sgd_iterates
+from mcua_jax.bayes.swag import draw_swag, sgd_iterates
+from mcua_jax.bayes.targets import (
+    LastLayerLoss,
+    Layers,
+    as_last_layer,
+    last_layer_gaussians,
+    last_layer_rows,
+    target_of,
+)
+from mcua_jax.bayes.trained import HiddenBatch
+from mcua_jax.bayes.trained import Trained as Trained
+from mcua_jax.config import Config, Fraction
+from mcua_jax.errors import UserError
 from mcua_jax.models.context import Draws as Draws
-from mcua_jax.models.context import MemberKeys, dropout_keys, member_keys
-from mcua_jax.models.graph import Graph, Tree, Variables
-from mcua_jax.models.head import Head, Hidden
+from mcua_jax.models.context import dropout_keys
+from mcua_jax.models.head import Hidden
+from mcua_jax.progress import log
 from mcua_jax.registry import Registry
 
-ENSEMBLE_SEEDS = 5
-NEED_HEAD = ("laplace", "swag")  # these work on the head of a `TrunkAndHead`
-_SWAG_BATCH, _SWAG_RATE = 16, 0.01
-
-
-@dataclass(frozen=True)
-class Trained:
-    """A context network after training on one fold.
-
-    members: the numbers of its members in the whole ensemble.
-    hidden: gives the trunk's result for the fold's training images, and their labels.
-    retrain: gives the variables that training reaches from another seed. Seed 0 gives `variables`.
-    """
-
-    graph: Graph
-    variables: Variables
-    members: Sequence[int]
-    hidden: Callable[[], tuple[Hidden, Int[Array, " image"]]]
-    retrain: Callable[[int], Variables]
-
-    @property
-    def params(self) -> Tree:
-        return self.variables.params
-
-    def keys(self, key: PRNGKeyArray) -> MemberKeys:
-        return member_keys(key, self.members)
-
-    def head(self, head_params: Tree) -> Head:
-        """The network's head, with these parameters."""
-        return self.graph.bind(Variables({"head": head_params}, {})).head
+NEED_HEAD = ("laplace", "nuts")  # these work on the last layer of a `TrunkAndHead`
+_SETTING = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
 
 
 class Sampler(Protocol):
@@ -69,6 +58,37 @@ class Sampler(Protocol):
 
 
 SAMPLERS: Registry[Sampler] = Registry("sampler")
+
+
+def configured(config: Config, name: str) -> Callable[[Trained, PRNGKeyArray], Draws]:
+    """The sampler with the config's settings for it, checked against its signature.
+
+    Two more settings hold for any sampler: `samples` replaces `gate.samples`, and `method` names the sampler itself.
+
+    >>> from mcua_jax import load_config
+    >>> config = load_config("demo", {"samplers.few.method": "mc_dropout", "samplers.few.samples": 3})
+    >>> configured(config, "few")(trained, key).dropout_keys.shape
+    (3, 2, 2)
+    """
+    sampler = SAMPLERS[config.method_of(name)]
+    parameters = list(inspect.signature(sampler, eval_str=True).parameters.values())[3:]
+    types = {one.name: Any if one.annotation is one.empty else one.annotation for one in parameters}
+    types |= {"method": str, "samples": PositiveInt}
+    given = config.samplers.get(name, {})
+    if required := [one.name for one in parameters if one.default is one.empty and one.name not in given]:
+        raise UserError(f"The sampler {name} needs --config.samplers.{name}.{required[0]}. Give it a value.")
+    settings = {}
+    for field, value in given.items():
+        flag = f"--config.samplers.{name}.{field}"
+        if field not in types:
+            raise UserError(f"{flag} is not a setting of {config.method_of(name)}. It has: {', '.join(types)}.")
+        try:
+            (settings[field],) = TypeAdapter(tuple[types[field]], config=_SETTING).validate_python([value])  # type: ignore[valid-type]
+        except ValidationError as error:
+            raise UserError(f"{flag} cannot be {value!r}: {error.errors()[0]['msg']}.") from error
+    settings.pop("method", None)
+    count = settings.pop("samples", config.gate.samples)
+    return lambda trained, key: sampler(trained, count, key, **settings)
 
 
 @SAMPLERS.register("mc_dropout")
@@ -92,59 +112,166 @@ def deterministic(trained: Trained, count: int, key: PRNGKeyArray) -> Draws:
 
 
 @SAMPLERS.register("deep_ensemble")
-def deep_ensemble(trained: Trained, count: int, key: PRNGKeyArray) -> Draws:
-    """The context network trained from up to five seeds, over the same backbone. Every variable gets a sample axis.
+def deep_ensemble(trained: Trained, count: int, key: PRNGKeyArray, *, seeds: PositiveInt = 5) -> Draws:
+    """The context network trained from several seeds, over the same backbone. Every variable gets a sample axis.
 
     >>> deep_ensemble(trained, 50, key).params["head"]["last"]["bias"].shape
     (5, 2, 3)
     """
-    replicas = [trained.retrain(seed) for seed in range(min(count, ENSEMBLE_SEEDS))]
+    replicas = [trained.retrain(seed) for seed in range(min(count, seeds))]
     stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *replicas)
     return Draws(stacked.params, stacked.batch_stats)
 
 
 @SAMPLERS.register("laplace")
-def laplace(trained: Trained, count: int, key: PRNGKeyArray) -> Draws:
-    """A Gaussian over each member's last layer, with a unit prior precision: `[sample, member, width, class]`.
+def laplace(trained: Trained, count: int, key: PRNGKeyArray, *, prior_precision: PositiveFloat | None = None) -> Draws:
+    """A Gaussian about the mode of each member's last layer. By default its prior maximises the marginal likelihood.
 
     >>> laplace(trained, 50, key).params["head"]["last"]["kernel"].shape
     (50, 2, 8, 3)
     """
-    hidden, _ = trained.hidden()
-    head = trained.head(trained.params["head"])
-    logits = jax.vmap(head.__call__)(hidden)
-    inputs = jax.vmap(head.embed, in_axes=(0, None))(hidden.activations, None)
-    # The bias is drawn as the weight of one more input, which is always 1.
-    inputs = jnp.pad(inputs, ((0, 0), (0, 0), (0, 1)), constant_values=1)
-    last = trained.params["head"]["last"]
-    means = jnp.concatenate([last["kernel"], last["bias"][:, None]], axis=1)
-    by_member = [
-        draw_laplace(means[member], inputs[:, member], logits[:, member], 1.0, count, member_key)
-        for member, member_key in enumerate(trained.keys(key))
-    ]
-    drawn = np.stack(by_member, axis=1)
-    return Draws({"head": {"last": {"kernel": drawn[:, :, :-1], "bias": drawn[:, :, -1]}}})
+    gaussians = last_layer_gaussians(trained, last_layer_rows(trained), prior_precision)
+    drawn = [gaussian.draw(count, key) for gaussian, key in zip(gaussians, trained.keys(key), strict=True)]
+    return Draws(as_last_layer(np.stack(drawn, axis=1)))
 
 
 @SAMPLERS.register("swag")
-def swag(trained: Trained, count: int, key: PRNGKeyArray) -> Draws:
-    """A Gaussian over each member's head, fitted to where further SGD at a constant rate wanders.
+def swag(
+    trained: Trained,
+    count: int,
+    key: PRNGKeyArray,
+    *,
+    layers: Layers | None = None,
+    learning_rate: PositiveFloat = 0.01,
+    batch_size: PositiveInt = 16,
+    snapshots: Annotated[int, Field(ge=2)] = 20,
+    spacing: PositiveInt = 20,
+) -> Draws:
+    """A Gaussian fitted to where further SGD on the training loss wanders, at a constant rate.
 
-    >>> swag(trained, 50, key).params["head"]["layers"][0]["kernel"].shape
+    >>> swag(trained, 50, key, spacing=1).params["head"]["layers"][0]["kernel"].shape
     (50, 2, 8, 8)
     """
-    descent_key, draw_key = jax.random.split(key)
+    batch_key, descent_key, draw_key = jax.random.split(key, 3)
+    posterior, params, batches = target_of(trained, layers, None, batch_size)
+    iterates = sgd_iterates(posterior.loss, params, batches(batch_key), descent_key, learning_rate, snapshots, spacing)
+    return Draws(draw_swag(iterates, count, draw_key))
 
-    def loss_fn(head_params: Tree, batch: tuple[Hidden, Array], key: PRNGKeyArray) -> Array:
-        hidden, labels = batch
-        logits = trained.head(head_params).on_batch(hidden, key)
-        labels = jnp.broadcast_to(labels[:, None], logits.shape[:2])
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-        return losses.sum(axis=1).mean()
 
-    def draw_member(member_iterates: Tree, key: PRNGKeyArray) -> Tree:
-        return draw_swag(member_iterates, count, key)
+@SAMPLERS.register("sgld")
+def sgld(
+    trained: Trained,
+    count: int,
+    key: PRNGKeyArray,
+    *,
+    layers: Layers | None = None,
+    prior_precision: PositiveFloat | None = None,
+    batch_size: PositiveInt = 64,
+    steps: PositiveInt = 50,
+    step_size: PositiveFloat = 1.0,
+    temperature: NonNegativeFloat = 1.0,
+    exploration: Fraction = 0.0,
+) -> Draws:
+    """Cyclical stochastic-gradient Langevin dynamics, with one draw at the end of each cycle of `steps`.
 
-    iterates = sgd_iterates(loss_fn, trained.params["head"], trained.hidden(), _SWAG_RATE, _SWAG_BATCH, descent_key)
-    drawn = jax.vmap(draw_member, in_axes=(1, 0), out_axes=1)(iterates, trained.keys(draw_key))
-    return Draws({"head": drawn})
+    >>> sgld(trained, 3, key, steps=2).params["head"]["layers"][0]["kernel"].shape
+    (3, 2, 8, 8)
+    """
+    # Imported on use, here and below, so that a run without these samplers does not wait for BlackJAX.
+    from mcua_jax.bayes.chains import Cycles, run_sgld
+
+    batch_key, chain_key = jax.random.split(key)
+    posterior, params, batches = target_of(trained, layers, prior_precision, batch_size)
+    cycles = Cycles(steps, step_size, temperature, exploration)
+    return Draws(run_sgld(posterior, params, batches(batch_key), count, chain_key, cycles))
+
+
+@SAMPLERS.register("sghmc")
+def sghmc(
+    trained: Trained,
+    count: int,
+    key: PRNGKeyArray,
+    *,
+    layers: Layers | None = None,
+    prior_precision: PositiveFloat | None = None,
+    batch_size: PositiveInt = 64,
+    steps: PositiveInt = 50,
+    step_size: PositiveFloat = 0.5,
+    temperature: NonNegativeFloat = 1.0,
+    exploration: Fraction = 0.0,
+    friction: PositiveFloat = 1.0,
+) -> Draws:
+    """Stochastic-gradient Hamiltonian Monte Carlo, in the same cycles as `sgld`.
+
+    >>> sghmc(trained, 3, key, steps=2).params["head"]["last"]["bias"].shape
+    (3, 2, 3)
+    """
+    from mcua_jax.bayes.chains import Cycles, run_sghmc
+
+    batch_key, chain_key = jax.random.split(key)
+    posterior, params, batches = target_of(trained, layers, prior_precision, batch_size)
+    cycles = Cycles(steps, step_size, temperature, exploration)
+    return Draws(run_sghmc(posterior, params, batches(batch_key), count, chain_key, cycles, friction))
+
+
+@SAMPLERS.register("meanfield_vi")
+def meanfield_vi(
+    trained: Trained,
+    count: int,
+    key: PRNGKeyArray,
+    *,
+    layers: Layers | None = None,
+    prior_precision: PositiveFloat | None = None,
+    batch_size: PositiveInt = 64,
+    steps: PositiveInt = 2000,
+    learning_rate: PositiveFloat = 0.02,
+) -> Draws:
+    """Variational inference with an independent Gaussian for each parameter.
+
+    >>> meanfield_vi(trained, 50, key, steps=2).params["head"]["last"]["bias"].shape
+    (50, 2, 3)
+    """
+    from mcua_jax.bayes.chains import run_meanfield_vi
+
+    batch_key, fit_key = jax.random.split(key)
+    posterior, params, batches = target_of(trained, layers, prior_precision, batch_size)
+    return Draws(run_meanfield_vi(posterior, params, batches(batch_key), count, fit_key, learning_rate, steps))
+
+
+@SAMPLERS.register("nuts")
+def nuts(
+    trained: Trained,
+    count: int,
+    key: PRNGKeyArray,
+    *,
+    prior_precision: PositiveFloat | None = None,
+    warm_up: Annotated[int, Field(ge=100)] = 200,
+    spacing: PositiveInt = 2,
+) -> Draws:
+    """The No-U-Turn sampler over each member's last layer, on all training views: the reference for that posterior.
+
+    >>> nuts(trained, 4, key, warm_up=100).params["head"]["last"]["kernel"].shape
+    (4, 2, 8, 3)
+    """
+    from mcua_jax.bayes.chains import run_nuts
+
+    rows = last_layer_rows(trained)
+    gaussians = last_layer_gaussians(trained, rows, prior_precision)
+    drawn = []
+    for member, (gaussian, member_key) in enumerate(zip(gaussians, trained.keys(key), strict=True)):
+        own_rows = rows._replace(hidden=Hidden(*(x[:, [member]] for x in rows.hidden)))
+        loss = LastLayerLoss(trained.settings)
+        log_density = jax.tree_util.Partial(_log_density, loss, own_rows, trained.images, gaussian.prior_precision)
+        mean, scale = np.float32(gaussian.mean.ravel()), np.float32(gaussian.scale)
+        weights, divergences = run_nuts(log_density, mean, scale, count, member_key, warm_up, spacing)
+        if divergences:
+            log.warning(f"{divergences} of NUTS's {count * spacing} transitions diverged. Raise its warm_up.")
+        drawn.append(np.reshape(weights, (count, *gaussian.mean.shape)))
+    return Draws(as_last_layer(np.stack(drawn, axis=1)))
+
+
+def _log_density(
+    loss: LastLayerLoss, rows: HiddenBatch, images: int, prior_precision: float, weights: Float[Array, " weight"]
+) -> Float[Array, ""]:
+    params = as_last_layer(weights.reshape(1, -1, rows.hidden.offset.shape[-1]))  # type: ignore[arg-type]
+    return -images * loss(params, rows) - prior_precision * jnp.square(weights).sum() / 2

@@ -57,6 +57,53 @@ def _train(call: Invocation) -> int:
     config = mcua_jax.load_config(options.pop("config") or default_preset(options["data"] is not None), call.overrides)
     if evaluation := mcua_jax.train(config, **options):
         _print_evaluation(evaluation)
+        for name, cause in evaluation.failed_samplers.items():
+            print(
+                f"Warning: {cause}\nThe run has no {name}. Once it is mended, `mcua sample` adds it.", file=sys.stderr
+            )
+    elif options["fold"] is not None:
+        print(f"Fold {options['fold']} is trained. When all are, the same command without --fold finishes the run.")
+    return 0
+
+
+def _sample(call: Invocation) -> int:
+    name = call.options["sampler"]
+    prefix = f"samplers.{name}."
+    if others := [field for field in call.overrides if not field.startswith(prefix)]:
+        raise UserError(f"--config.{others[0]} cannot change in a finished run. This takes --config.{prefix}SETTING.")
+    settings = {field.removeprefix(prefix): value for field, value in call.overrides.items()}
+    evaluation = mcua_jax.sample(settings=settings, **call.options)
+    from mcua_jax.evaluation.wording import sampler_lines
+
+    print("\n".join(sampler_lines(evaluation.metrics)))
+    print(f"Report: {evaluation.report}\n`mcua compare` gives intervals and paired differences.")
+    return 0
+
+
+def _compare(call: Invocation) -> int:
+    comparison = mcua_jax.compare(call.inputs, **call.options)
+    print(f"{comparison}\n\nWrote {', '.join(file.name for file in comparison.files)} in {call.options['out']}")
+    return 0
+
+
+def _embed(call: Invocation) -> int:
+    files = mcua_jax.embed(inputs=call.inputs, **call.options)
+    print(f"Wrote {files[0]}" if len(files) == 1 else f"Wrote {len(files)} files in {call.options['out']}")
+    return 0
+
+
+def _cache(call: Invocation) -> int:
+    from mcua_jax import store
+
+    if call.options["clear"]:
+        print(f"Freed {mcua_jax.clear_cache() / 1e6:,.1f} MB.")
+    stages = mcua_jax.list_cache()
+    for stage in stages:
+        print(f"{stage.last_used:%Y-%m-%d %H:%M}  {stage.size / 1e6:>9,.1f} MB  {stage.description}")
+    total = sum(stage.size for stage in stages)
+    print(
+        f"{store.store_folder()} holds {total / 1e9:.2f} GB, of at most {store.limit_bytes() / 1e9:g} (MCUA_CACHE_GB)."
+    )
     return 0
 
 
@@ -91,7 +138,8 @@ def _audit(call: Invocation) -> int:
     for name, count in audit.images.items():
         print(f"{name}: {count} images, {audit.patients[name]} known patients")
     print(f"Images with no patient: {audit.without_patient}")
-    print("Sizes: " + ", ".join(f"{count} of {width}x{height}" for (width, height), count in audit.sizes.items()))
+    if audit.sizes:
+        print("Sizes: " + ", ".join(f"{count} of {width}x{height}" for (width, height), count in audit.sizes.items()))
     findings = [*audit.warnings(shown=sys.maxsize), *(f"Leak: {leak}" for leak in audit.leaks)]
     print("\n".join(findings) or "No blank images, duplicates, conflicting labels or leaks.")
     return 1 if audit.leaks else 0
@@ -129,6 +177,7 @@ def _slide(call: Invocation) -> int:
     return 0
 
 
+_SAMPLERS = "laplace, swag, sgld, sghmc, meanfield_vi, nuts, deep_ensemble, deterministic, mc_dropout"
 _RUN = Flag("workdir", "The folder of a finished run.", required=True)
 _DATA = Flag("data", "Class folders, a CSV manifest, bach, breakhis, grading or tfds:NAME.")
 _FOLDER = Flag("out", "The folder to write to.", required=True)
@@ -145,6 +194,7 @@ COMMANDS = {
             Flag("config", "A preset or a file. Default: best, or laptop on a CPU. --config.FIELD=VALUE sets a field."),
             _DATA,
             Flag("workdir", "The run folder. Default: runs/CONFIG-DATA."),
+            Flag("fold", "Train only this fold, numbered from 0, as one job of an array.", flags.DEFINE_integer),
             _LEAKS,
             Flag("multihost", "Join the other hosts of a Slurm job or TPU pod.", flags.DEFINE_bool),
             _PLUGIN,
@@ -158,13 +208,43 @@ COMMANDS = {
             _RUN,
             _DATA,
             _THRESHOLD,
-            Flag("compare", "Other runs on the same folds, separated by commas.", flags.DEFINE_list, []),
-            Flag("sampler", "Another of the samplers that the run was trained with."),
+            Flag("target_referral", "The share of images to refer, in place of the config's.", flags.DEFINE_float),
+            Flag("compare", "Other runs on the same images, separated by commas.", flags.DEFINE_list, []),
+            Flag("sampler", "Another of the run's samplers."),
             Flag("score", "std, entropy, mutual_information, top_probability, margin or your own."),
             Flag("combiner", "hard_gate, static_mean, weighted_mean, stacking or your own."),
             _LEAKS,
             _PLUGIN,
         ),
+        runs_models=lambda options: options["data"] is not None,
+    ),
+    "sample": Command(
+        "Add a sampler's draws and logits to a finished run, without training it again.",
+        "mcua sample --workdir=runs/demo --sampler=sgld --config.samplers.sgld.temperature=0.5",
+        _sample,
+        (
+            _RUN,
+            Flag("sampler", f"{_SAMPLERS} or your own. --config.samplers.NAME.SETTING=VALUE tunes it.", required=True),
+            Flag("data", "What the run was trained on. Needed only if the cache no longer has its features."),
+            _PLUGIN,
+        ),
+    ),
+    "compare": Command(
+        "Tabulate runs, samplers, scores and combiners with paired intervals, as CSV, LaTeX and figures.",
+        "mcua compare --out=tables --scores=std,entropy runs/first runs/second",
+        _compare,
+        (
+            _FOLDER,
+            Flag("samplers", "Samplers, separated by commas. Default: all that each run has.", flags.DEFINE_list, []),
+            Flag("scores", "Scores, separated by commas. Default: each run's own.", flags.DEFINE_list, []),
+            Flag("combiners", "Combiners, separated by commas. Default: each run's own.", flags.DEFINE_list, []),
+            Flag("baseline", "The row that differences are taken from. Default: the first."),
+            Flag("calibrated", "Apply cross-fitted temperature scaling before NLL, Brier and ECE.", flags.DEFINE_bool),
+            Flag("data", "A labelled set that every run scores, in place of its own held-out images."),
+            _LEAKS,
+            _PLUGIN,
+        ),
+        "RUN ...",
         runs_models=lambda options: options["data"] is not None,
     ),
     "predict": Command(
@@ -214,5 +294,25 @@ COMMANDS = {
             _PLUGIN,
         ),
         "SLIDE",
+    ),
+    "embed": Command(
+        "Write the patch features of images, and their coordinates, as HDF5.",
+        "mcua embed --workdir=runs/first --out=features.h5 images/",
+        _embed,
+        (
+            _RUN,
+            Flag("out", "One .h5 file for all images, or a folder for one file each.", required=True),
+            Flag("fold", "The fold whose backbone is used. Default: 0.", flags.DEFINE_integer, 0),
+            Flag("branch", "The branch whose backbone is used. Default: the first."),
+            _PLUGIN,
+        ),
+        "FILE_OR_FOLDER ...",
+    ),
+    "cache": Command(
+        "List the fine-tuned backbones and features that are kept for later runs.",
+        "mcua cache --clear",
+        _cache,
+        (Flag("clear", "Remove them all. No run folder needs them.", flags.DEFINE_bool),),
+        runs_models=lambda options: False,
     ),
 }

@@ -56,7 +56,7 @@ def _run(name: str, command: Command, arguments: list[str]) -> int:
     if set(arguments) & set(_HELP[:2]):
         print(_help(name, command))
         return 0
-    arguments, overrides = _take_overrides(arguments) if name == "train" else (arguments, {})
+    arguments, overrides = _take_overrides(arguments) if name in ("train", "sample") else (arguments, {})
     try:
         _, *inputs = values([name, *arguments])
     except flags.Error as error:
@@ -100,5 +100,5 @@ def _help(name: str, command: Command) -> str:
     lines = [f"Usage: mcua {name} [flags] {command.inputs}".rstrip(), "", command.summary, ""]
     for flag in command.flags:
         note = " Required." if flag.required else f" Default: {flag.default}." if flag.default else ""
-        lines.append(f"  --{flag.name:<14} {flag.help}{note}")
+        lines.append(f"  --{flag.name:<15} {flag.help}{note}")
     return "\n".join([*lines, "", f"Example: {command.example}"])

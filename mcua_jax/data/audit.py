@@ -11,7 +11,7 @@ from mcua_jax.data.dataset import Dataset, name_key
 from mcua_jax.data.duplicates import connected, duplicate_pairs
 from mcua_jax.data.leaks import find_leaks
 from mcua_jax.data.quality import is_blank
-from mcua_jax.data.scan import Scan
+from mcua_jax.data.scan import Scan, holds_bags
 from mcua_jax.errors import first_few
 from mcua_jax.tiling import Size
 
@@ -55,7 +55,7 @@ def audit_dataset(dataset: Dataset, sizes: Sequence[Size], scan: Scan) -> Audit:
 
     class_patients = {(label, name_key(patient)) for label, patient in zip(labels, patients, strict=True) if patient}
     patient_counts = Counter(label for label, _ in class_patients)
-    blank_rows = np.flatnonzero(is_blank(scan.measures))
+    blank_rows = [] if holds_bags(dataset.examples) else np.flatnonzero(is_blank(scan.measures)).tolist()
     return Audit(
         images=dict(zip(classes, np.bincount(labels).tolist(), strict=True)),
         patients={name: patient_counts[label] for label, name in enumerate(classes)},

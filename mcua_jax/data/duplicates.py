@@ -21,6 +21,11 @@ def sketch(picture: Image.Image) -> UInt8[np.ndarray, "32 32"]:
     return np.asarray(thumbnail)
 
 
+def sketch_of_digest(digest: str) -> UInt8[np.ndarray, "32 32"]:
+    """For what has no picture: noise, which only an exact copy shares."""
+    return np.random.default_rng(int(digest, 16)).integers(256, size=(SIDE, SIDE), dtype=np.uint8)
+
+
 def duplicate_pairs(sketches: Sketches, digests: np.ndarray) -> Int[np.ndarray, "pair 2"]:
     """Enough pairs of rows to connect every set of copies. `digests` identify exact pixels."""
     _, first, inverse = np.unique(digests, return_index=True, return_inverse=True)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from mcua_jax.data.dataset import Example, side_named
-from mcua_jax.data.images import SLIDE_SUFFIXES
+from mcua_jax.data.images import BAG_SUFFIXES, SLIDE_SUFFIXES
 from mcua_jax.errors import UserError, first_few
 from mcua_jax.progress import log
 
@@ -16,7 +16,10 @@ _SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", ".ds_store", "__maco
 
 
 def find_images(root: Path) -> list[Path]:
-    """Every image below `root`, in name order. Anything else is named in the log, unless a system left it."""
+    """Every image below `root` in name order or, if there is none, every feature file.
+
+    Anything else is named in the log, unless a system left it.
+    """
     images: list[Path] = []
     others: list[Path] = []
     for folder, subfolders, files in os.walk(root, onerror=_refuse, followlinks=True):
@@ -29,6 +32,9 @@ def find_images(root: Path) -> list[Path]:
         ]
         for path in (here / name for name in files if not _is_stray(name)):
             (images if path.suffix.lower() in _IMAGE_SUFFIXES else others).append(path)
+    if not images:
+        images = [path for path in others if path.suffix.lower() in BAG_SUFFIXES]
+        others = [path for path in others if path.suffix.lower() not in BAG_SUFFIXES]
     if others:
         names = first_few(sorted(path.relative_to(root).as_posix() for path in others))
         log.warning(f"Passed over in {root}, as hidden folders or files with no image extension: {names}.")

@@ -16,6 +16,7 @@ from mcua_jax.tiling import Size
 Pixels = UInt8[np.ndarray, "height width 3"]
 MAX_PIXELS = 50_000_000
 SLIDE_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide"})
+BAG_SUFFIXES = frozenset({".h5", ".hdf5", ".npy", ".pt", ".npz"})  # of feature files; the last two are refused by name
 _USE_SLIDE = "Classify whole slides with `mcua slide`"
 _TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels. {_USE_SLIDE}"
 
@@ -32,6 +33,8 @@ class WholeSlide(UnreadableImage):
 def _opened(source: ImageSource) -> Iterator[Image.Image]:
     if isinstance(source, Path) and source.suffix.lower() in SLIDE_SUFFIXES:
         raise WholeSlide(f"it is a whole slide. {_USE_SLIDE}")
+    if isinstance(source, Path) and source.suffix.lower() in BAG_SUFFIXES:
+        raise UnreadableImage("it is a feature file, and this needs an image")
     try:
         with _open(source) as image:
             if image.width * image.height > MAX_PIXELS:

@@ -8,6 +8,7 @@ from PIL import Image
 
 MEASURES = ("brightness", "contrast", "sharpness", "structure", "colour")
 HUE_BINS = 36
+UNMEASURED = np.zeros(len(MEASURES) + HUE_BINS, np.float32)  # for feature files; limits fitted to these refer nothing
 _SIDE = 224
 _BLANK_CONTRAST = 5
 # An image is referred when a measure falls below this share of the training images' low value.

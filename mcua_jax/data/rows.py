@@ -27,6 +27,16 @@ class DiskRows:
         self.file.write(rows.astype(self.dtype, copy=False).tobytes())
         self.file.flush()
 
+    def put(self, indices: Int[np.ndarray, " row"], rows: np.ndarray) -> None:
+        """Rows that follow each other are written at once."""
+        breaks = np.flatnonzero(np.diff(indices) != 1) + 1
+        for places, part in zip(np.split(indices, breaks), np.split(rows, breaks), strict=True):
+            self.write(int(places[0]), part)
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        self.file.seek(start * self.row_bytes)
+        return np.frombuffer(self.file.read(count * self.row_bytes), self.dtype).reshape(count, *self.shape)
+
     def take(self, indices: Int[np.ndarray, " row"]) -> np.ndarray:
         raw = np.empty((len(indices), self.row_bytes), np.uint8)
         for row, index in zip(raw, indices, strict=True):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 import numpy as np
 from jaxtyping import Float
@@ -16,15 +16,18 @@ from PIL import Image
 
 from mcua_jax.config import Branch
 from mcua_jax.data import duplicates, quality
+from mcua_jax.data.bag_rows import BagRows
+from mcua_jax.data.bags import Bag, is_bag, read_bag
 from mcua_jax.data.dataset import Example
 from mcua_jax.data.images import Pixels, UnreadableImage, WholeSlide, decode, read_size, to_frame
 from mcua_jax.data.rows import DiskRows
-from mcua_jax.errors import UserError
+from mcua_jax.errors import UserError, first_few
 from mcua_jax.progress import log, progress, read_ahead
 from mcua_jax.tiling import Size
 
 T = TypeVar("T")
 Framing = tuple[Size, bool]
+_Facts = tuple[str, np.ndarray, np.ndarray, bytes]  # a digest, a sketch, measures and a thumbnail
 _THUMBNAIL = (256, 256)
 _SHAPE_TOLERANCE = 1.1
 
@@ -37,7 +40,7 @@ class Scan:
     sketches: duplicates.Sketches
     measures: Float[np.ndarray, "image measure"]
     thumbnails: list[bytes]
-    frames: dict[Framing, DiskRows]
+    frames: dict[Framing, DiskRows | BagRows]
 
 
 def framing(branch: Branch) -> Framing:
@@ -49,14 +52,24 @@ def to_frames(picture: Image.Image, branches: Sequence[Branch]) -> dict[Framing,
     return {key: to_frame(picture, *key) for key in {framing(branch) for branch in branches}}
 
 
+def holds_bags(examples: Sequence[Example]) -> bool:
+    """Whether these are feature files and not images."""
+    bags = [example.path for example in examples if is_bag(example.source)]
+    if 0 < len(bags) < len(examples):
+        raise UserError(f"The data mixes images with feature files ({first_few(bags, 2)}). List one kind only.")
+    return bool(bags)
+
+
 def read_sizes(examples: Sequence[Example]) -> list[Size]:
-    """Reads headers only, so that a whole slide is refused at once."""
+    """Reads headers only, so that a whole slide is refused at once. Feature files have no size."""
+    if holds_bags(examples):
+        return []
     try:
-        return list(_read_all(examples, lambda example: read_size(example.source), "Listing"))
+        return list(read_all(examples, lambda example: read_size(example.source), "Listing"))
     except UserError as error:
         if not isinstance(error, WholeSlide):
             # Truncation shows only in decoding, and the user should get one list of everything to mend.
-            list(_read_all(examples, lambda example: decode(example.source).size, "Checking"))
+            list(read_all(examples, lambda example: decode(example.source).size, "Checking"))
         raise
 
 
@@ -79,28 +92,61 @@ def _differs(values: np.ndarray, reference: np.ndarray | float) -> np.ndarray:
     return np.abs(np.log(values / reference)) > np.log(_SHAPE_TOLERANCE)
 
 
+def digest_of(picture: Image.Image) -> str:
+    return hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).hexdigest()[:32]
+
+
+def bag_width(examples: Sequence[Example]) -> int:
+    """How many features the first bag has for each patch."""
+    (width,) = read_all(examples[:1], lambda example: read_bag(example.source).features.shape[1], "Listing")
+    return width
+
+
 @contextmanager
 def scanned(examples: Sequence[Example], branches: Sequence[Branch] = (), folder: Path | None = None) -> Iterator[Scan]:
     """Frames go to nameless files in `folder`, which vanish with the process and so cannot go stale."""
-
-    def read(example: Example) -> tuple[tuple[str, np.ndarray, np.ndarray, bytes], dict[Framing, Pixels]]:
-        picture = decode(example.source)
-        digest = hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).hexdigest()[:32]
-        facts = digest, duplicates.sketch(picture), quality.measure(picture), _thumbnail(picture)
-        return facts, to_frames(picture, branches)
-
     with ExitStack() as stack:
-        frames = {
-            key: DiskRows(stack.enter_context(tempfile.TemporaryFile(dir=folder)), (*key[0][::-1], 3), np.uint8)
-            for key in {framing(branch) for branch in branches}
-        }
-        found = []
-        for index, (facts, pixels) in enumerate(_read_all(examples, read, "Decoding")):
-            found.append(facts)
-            for key, rows in frames.items():
-                rows.write(index, pixels[key])
+        keys = {framing(branch) for branch in branches}
+        files = {key: stack.enter_context(tempfile.TemporaryFile(dir=folder)) for key in keys}
+        found, frames = _scan_bags(examples, files) if holds_bags(examples) else _scan_images(examples, files)
         digests, sketches, measures, thumbnails = zip(*found, strict=True)
-        yield Scan(np.array(digests), np.stack(sketches), np.stack(measures), list(thumbnails), frames)
+        yield Scan(np.array(digests), np.stack(sketches), np.stack(measures), list(thumbnails), dict(frames))
+
+
+def _scan_images(
+    examples: Sequence[Example], files: dict[Framing, IO[bytes]]
+) -> tuple[list[_Facts], dict[Framing, DiskRows]]:
+    def read(example: Example) -> tuple[_Facts, dict[Framing, Pixels]]:
+        picture = decode(example.source)
+        facts = digest_of(picture), duplicates.sketch(picture), quality.measure(picture), _thumbnail(picture)
+        return facts, {key: to_frame(picture, *key) for key in files}
+
+    frames = {key: DiskRows(file, (*key[0][::-1], 3), np.uint8) for key, file in files.items()}
+    found = []
+    for index, (facts, pixels) in enumerate(read_all(examples, read, "Decoding")):
+        found.append(facts)
+        for key, rows in frames.items():
+            rows.write(index, pixels[key])
+    return found, frames
+
+
+def _scan_bags(
+    examples: Sequence[Example], files: dict[Framing, IO[bytes]]
+) -> tuple[list[_Facts], dict[Framing, BagRows]]:
+    width = bag_width(examples)
+
+    def read(example: Example) -> tuple[_Facts, Bag]:
+        bag = read_bag(example.source, width)
+        digest = bag.digest()
+        return (digest, duplicates.sketch_of_digest(digest), quality.UNMEASURED, bag.thumbnail()), bag
+
+    tables = {key: BagRows(file, width) for key, file in files.items()}
+    found = []
+    for facts, bag in read_all(examples, read, "Reading"):
+        found.append(facts)
+        for table in tables.values():
+            table.append(bag)
+    return found, tables
 
 
 def _thumbnail(picture: Image.Image) -> bytes:
@@ -110,7 +156,7 @@ def _thumbnail(picture: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def _read_all(examples: Sequence[Example], read: Callable[[Example], T], title: str) -> Iterator[T]:
+def read_all(examples: Sequence[Example], read: Callable[[Example], T], title: str) -> Iterator[T]:
     """Yields each result, and ends with one error that names every unreadable file."""
 
     def attempt(example: Example) -> T | UnreadableImage:

@@ -19,6 +19,7 @@ from mcua_jax.uncertainty.gate import Decisions
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#000000")
 _STYLE = {
     "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # publishers refuse the default Type 3 fonts
     "svg.hashsalt": "mcua",
     "font.size": 9,
     "text.parse_math": False,  # a class may have dollar signs in its name

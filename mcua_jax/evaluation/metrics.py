@@ -1,6 +1,6 @@
 """Metrics as plain functions of arrays. Each gives fractions, and None where it is undefined."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -129,15 +129,33 @@ def roc(positive: Flags, scores: Float[np.ndarray, " image"]) -> Roc | None:
     return Roc(false_positive_rate, true_positive_rate, auc)
 
 
+def log_losses(probabilities: Probabilities, labels: Labels) -> Float[np.ndarray, " image"]:
+    """`-ln p[label]` in nats. A floor of 1e-300 keeps it finite.
+
+    >>> log_losses(np.array([[0.5, 0.5]]), np.array([0])).round(3).tolist()
+    [0.693]
+    """
+    likelihood = probabilities[np.arange(len(labels)), labels]
+    return -np.log(np.maximum(likelihood, 1e-300))
+
+
 def negative_log_likelihood(probabilities: Probabilities, labels: Labels) -> float:
-    """`-mean ln p[label]` in nats, for `[image, class]` probabilities. A floor of 1e-300 keeps it finite.
+    """The mean of `log_losses`, for `[image, class]` probabilities.
 
     >>> round(negative_log_likelihood(np.array([[0.5, 0.5]]), np.array([0])), 3)  # ln 2
     0.693
     """
-    likelihood = probabilities[np.arange(len(labels)), labels]
-    log_likelihood = np.log(np.maximum(likelihood, 1e-300))
-    return float(-log_likelihood.mean())
+    return float(log_losses(probabilities, labels).mean())
+
+
+def squared_errors(probabilities: Probabilities, labels: Labels) -> Float[np.ndarray, " image"]:
+    """`sum (p - one_hot(label))^2` over the classes.
+
+    >>> squared_errors(np.array([[0.5, 0.5]]), np.array([0])).tolist()
+    [0.5]
+    """
+    one_hot = np.eye(probabilities.shape[1])[labels]
+    return np.square(probabilities - one_hot).sum(axis=1)
 
 
 def brier(probabilities: Probabilities, labels: Labels) -> float:
@@ -146,9 +164,16 @@ def brier(probabilities: Probabilities, labels: Labels) -> float:
     >>> brier(np.array([[1.0, 0.0]]), np.array([1]))  # sure and wrong
     2.0
     """
-    one_hot = np.eye(probabilities.shape[1])[labels]
-    squared_errors = np.square(probabilities - one_hot)
-    return float(squared_errors.sum(axis=1).mean())
+    return float(squared_errors(probabilities, labels).mean())
+
+
+def confidence_bins(probabilities: Probabilities, bins: int = 10) -> Int[np.ndarray, " image"]:
+    """Which of the bins of equal width each image's top probability falls in.
+
+    >>> confidence_bins(np.array([[0.75, 0.25], [0.0, 1.0]])).tolist()
+    [7, 9]
+    """
+    return np.minimum((probabilities.max(axis=1) * bins).astype(int), bins - 1)
 
 
 def reliability(probabilities: Probabilities, labels: Labels, bins: int = 10) -> Float[np.ndarray, "bin 3"]:
@@ -159,7 +184,7 @@ def reliability(probabilities: Probabilities, labels: Labels, bins: int = 10) ->
     """
     confidence = probabilities.max(axis=1)
     correct = probabilities.argmax(axis=1) == labels
-    bin_index = np.minimum((confidence * bins).astype(int), bins - 1)
+    bin_index = confidence_bins(probabilities, bins)
     count = np.bincount(bin_index)
     mean_confidence = np.bincount(bin_index, weights=confidence) / np.maximum(count, 1)
     accuracy = np.bincount(bin_index, weights=correct) / np.maximum(count, 1)
@@ -195,6 +220,18 @@ class RiskCoverage(NamedTuple):
         return float(np.trapezoid([0, *generalised_risk], [0, *self.coverage]))
 
 
+def coverage_thresholds(uncertainty: Float[np.ndarray, " image"]) -> Float[np.ndarray, " point"]:
+    """Rising thresholds that each answer one more image or, beyond 400 images, a 400th more.
+
+    >>> coverage_thresholds(np.array([0.4, 0.1, 0.1])).round(6).tolist()
+    [0.1, 0.4]
+    """
+    steps = np.linspace(0, len(uncertainty), _CURVE_POINTS + 1)[1:]
+    ranks = np.ceil(steps - 1e-9).astype(int) - 1
+    levels = np.unique(np.sort(uncertainty)[ranks])
+    return np.nextafter(levels, np.inf)
+
+
 def risk_coverage(votes: Votes, labels: Labels) -> RiskCoverage:
     """The voters are chosen anew at each threshold. Exact up to 400 images, and on 400 even steps beyond.
 
@@ -206,12 +243,8 @@ def risk_coverage(votes: Votes, labels: Labels) -> RiskCoverage:
     >>> [axis.tolist() for axis in risk_coverage(votes, labels=np.array([0, 1]))]
     [[0.5, 1.0], [0.0, 0.5]]
     """
-    steps = np.linspace(0, len(labels), _CURVE_POINTS + 1)[1:]
-    ranks = np.ceil(steps - 1e-9).astype(int) - 1
-    levels = np.unique(np.sort(votes.uncertainty)[ranks])
-    thresholds = np.nextafter(levels, np.inf)
     points = []
-    for threshold in thresholds:
+    for threshold in coverage_thresholds(votes.uncertainty):
         answered, classes = votes.answers(threshold)
         wrong = classes[answered] != labels[answered]
         points.append((answered.mean(), wrong.mean()))
@@ -255,6 +288,31 @@ def hard_vote(patch_logits: Sequence[Float[np.ndarray, "image *vote class"]]) ->
     return classes - 1 - highest_first.argmax(axis=1)
 
 
+def resamples(num_patients: int, repeats: int = 1000) -> Iterator[Int[np.ndarray, " patient"]]:
+    """How often each patient is drawn, with replacement. They are the same in every call, so figures can be paired.
+
+    >>> [int(times.sum()) for times in resamples(7, repeats=2)]
+    [7, 7]
+    """
+    rng = np.random.default_rng(0)
+    for _ in range(repeats):
+        yield np.bincount(rng.integers(num_patients, size=num_patients), minlength=num_patients)
+
+
+def percentile_interval(estimates: Sequence[float], num_patients: int, is_share: bool = True) -> list[float] | None:
+    """The middle 95% of resampled estimates. Shares with no exception to resample get the exact binomial bounds.
+
+    >>> percentile_interval(np.arange(1001.0), num_patients=20, is_share=False)
+    [25.0, 975.0]
+    """
+    if not len(estimates) or num_patients < 2:
+        return None
+    edge = float(0.025 ** (1 / num_patients))
+    if is_share and (min(estimates) == 1 or max(estimates) == 0):
+        return [edge, 1.0] if estimates[0] else [0.0, 1 - edge]
+    return np.quantile(estimates, [0.025, 0.975]).tolist()
+
+
 def resampled_interval(
     statistic: Callable[[Float[np.ndarray, " image"]], float | None], patients: Labels, repeats: int = 1000
 ) -> list[float] | None:
@@ -268,19 +326,6 @@ def resampled_interval(
     >>> [round(bound, 2) for bound in interval]
     [0.69, 1.0]
     """
-    rng = np.random.default_rng(0)
     num_patients = patients.max() + 1
-    estimates = []
-    for _ in range(repeats):
-        drawn = rng.integers(num_patients, size=num_patients)
-        times_drawn = np.bincount(drawn, minlength=num_patients)
-        estimate = statistic(times_drawn[patients])
-        if estimate is not None:
-            estimates.append(estimate)
-    if not estimates or num_patients < 2:
-        return None
-    # With no exception to resample, the interval would be a point. These are the exact binomial bounds.
-    edge = float(0.025 ** (1 / num_patients))
-    if min(estimates) == 1 or max(estimates) == 0:
-        return [edge, 1.0] if estimates[0] else [0.0, 1 - edge]
-    return np.quantile(estimates, [0.025, 0.975]).tolist()
+    estimates = (statistic(times[patients]) for times in resamples(num_patients, repeats))
+    return percentile_interval([estimate for estimate in estimates if estimate is not None], num_patients)

@@ -9,6 +9,7 @@ import jinja2
 import numpy as np
 
 from mcua_jax.evaluation import wording
+from mcua_jax.evaluation.comparison_tables import TITLES, as_text
 from mcua_jax.evaluation.figures import charts
 from mcua_jax.evaluation.scored import ScoredSet
 from mcua_jax.evaluation.summary import Metrics
@@ -53,6 +54,8 @@ def render_report(metrics: Metrics, scored: ScoredSet, decisions: Decisions) -> 
     environment.filters |= {"percent": wording.percent, "interval": wording.interval, "spread": _spread}
     return environment.get_template("report.html").render(
         metrics,
+        measure_titles=TITLES,
+        as_text=as_text,
         stamps=wording.stamps(metrics),
         split_sentence=wording.split_sentence(metrics),
         threshold_sentence=wording.threshold_sentence(metrics),

@@ -23,7 +23,9 @@ class Rule(NamedTuple):
     ) -> "Rule":
         """The config's own rule, with any part replaced."""
         if sampler and sampler not in gate.samplers:
-            raise UserError(f"This run drew no {sampler} samples. It has {', '.join(gate.samplers)} (gate.samplers).")
+            raise UserError(
+                f"This run drew no {sampler} samples. It has {', '.join(gate.samplers)}; `mcua sample` adds more."
+            )
         rule = cls(sampler or gate.samplers[0], score or gate.score, combiner or gate.combiner)
         SCORES[rule.score], COMBINERS[rule.combiner]
         if rule.score in NEED_SAMPLES and (rule.sampler == "deterministic" or gate.samples == 1):

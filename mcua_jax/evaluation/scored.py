@@ -2,24 +2,34 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from jaxtyping import Float
 
 from mcua_jax.data.folds import TEST
 from mcua_jax.data.quality import Limits
+from mcua_jax.errors import Unscorable
+from mcua_jax.evaluation.distances import FeatureDistances
 from mcua_jax.evaluation.rule import PATCH_VOTE, Rule
 from mcua_jax.run import CROSS_VALIDATION, TEST_SIDE, Images, Logits, Provenance, Run
-from mcua_jax.uncertainty.combiners import COMBINERS, Members
+from mcua_jax.uncertainty.combiners import COMBINERS, Combiner, Distances, Members
 from mcua_jax.uncertainty.gate import Decisions, Thresholds, Votes, cross_fit, fit_gate
-from mcua_jax.uncertainty.scores import SCORES, to_probabilities
+from mcua_jax.uncertainty.scores import NEED_SAMPLES, SCORES, Score, have_spread, to_probabilities
 from mcua_jax.uncertainty.temperature import cross_fit_temperature, fit_temperature
 
 
-def members_of(logits: Logits, sampler: str) -> list[Members]:
+def distances_of_new(logits: Logits, distances: FeatureDistances) -> list[Distances]:
+    """For each fold model, from the features that came with the logits."""
+    folds = range(distances.run.config.folds)
+    by_fold = [{branch: features[:, fold] for branch, features in logits.features.items()} for fold in folds]
+    return [partial(distances.of_new, features, fold) for fold, features in enumerate(by_fold)]
+
+
+def members_of(logits: Logits, sampler: str, distances: Sequence[Distances]) -> list[Members]:
     """One entry for each fold model."""
     if sampler != PATCH_VOTE:
-        return [Members.from_logits(model) for model in logits.members[sampler].swapaxes(0, 1)]
+        return list(map(Members.from_logits, logits.members[sampler].swapaxes(0, 1), distances))
     by_branch = [to_probabilities(patches).mean(axis=2) for patches in logits.patches.values()]
     return [Members(model[:, :, None]) for model in np.stack(by_branch, axis=2).swapaxes(0, 1)]
 
@@ -36,8 +46,10 @@ class ScoredSet:
     logits: Logits
     data: Provenance
     thumbnail: Callable[[int], bytes]
+    distances: Sequence[Distances]
     held_out: "ScoredSet | None" = None
     _members: dict[str, list[Members]] = field(default_factory=dict)
+    _have_spread: dict[str, bool] = field(default_factory=dict)
 
     @classmethod
     def held_out_of(cls, run: Run) -> "ScoredSet":
@@ -55,12 +67,32 @@ class ScoredSet:
     def _of_rows(
         cls, run: Run, images: Images, rows: np.ndarray, side: str, held_out: "ScoredSet | None"
     ) -> "ScoredSet":
-        return cls(run, images[rows], run.logits(side), run.data, lambda n: run.thumbnail(int(rows[n])), held_out)
+        features = FeatureDistances(run, images)
+        distances: list[Distances] = [features.of_held_out]
+        if side == TEST_SIDE:
+            distances = [partial(features.of_rows, rows, fold) for fold in range(run.config.folds)]
+
+        def thumbnail(number: int) -> bytes:
+            return run.thumbnail(int(rows[number]))
+
+        return cls(run, images[rows], run.logits(side), run.data, thumbnail, distances, held_out)
 
     def members(self, sampler: str) -> list[Members]:
         if sampler not in self._members:
-            self._members[sampler] = members_of(self.logits, sampler)
+            self._members[sampler] = members_of(self.logits, sampler, self.distances)
         return self._members[sampler]
+
+    def usable(self, rule: Rule) -> Rule:
+        """A single pass has no spread to score, so a table compares it by its entropy."""
+        if rule.score in NEED_SAMPLES and rule.sampler not in self._have_spread:
+            self._have_spread[rule.sampler] = have_spread(self.logits.members[rule.sampler])
+        lacks_spread = rule.score in NEED_SAMPLES and not self._have_spread[rule.sampler]
+        return rule._replace(score="entropy") if lacks_spread else rule
+
+    def _parts(self, rule: Rule) -> tuple[Score, Combiner]:
+        if self.usable(rule) != rule:
+            raise Unscorable(f"The samples of {rule.sampler} are all alike, so {rule.score} is 0. Set --score=entropy.")
+        return SCORES[rule.score], COMBINERS[rule.combiner]
 
     def votes(self, rule: Rule) -> tuple[Votes, Thresholds]:
         """With the thresholds that aim at the config's `target_referral`."""
@@ -68,7 +100,7 @@ class ScoredSet:
             vote, threshold = self.held_out.fit_gate(rule)
             return vote(self.members(rule.sampler)), threshold
         (members,) = self.members(rule.sampler)
-        score, combiner = SCORES[rule.score], COMBINERS[rule.combiner]
+        score, combiner = self._parts(rule)
         target_referral = self.run.config.gate.target_referral
         return cross_fit(members, self.images.labels, self.images.folds, score, combiner, target_referral)
 
@@ -98,7 +130,7 @@ class ScoredSet:
     def fit_gate(self, rule: Rule) -> tuple[Callable[[Sequence[Members]], Votes], float]:
         """What these held-out images teach about gating new ones."""
         (members,) = self.members(rule.sampler)
-        score, combiner = SCORES[rule.score], COMBINERS[rule.combiner]
+        score, combiner = self._parts(rule)
         return fit_gate(members, self.images.labels, score, combiner, self.run.config.gate.target_referral)
 
     def fit_limits(self) -> Limits:

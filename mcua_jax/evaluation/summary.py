@@ -1,17 +1,20 @@
 """Everything in `metrics.json`. docs/evaluation.md describes each key."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from mcua_jax.data.dataset import natural_order, number_patients
+from mcua_jax.errors import Unscorable
 from mcua_jax.evaluation import metrics as m
 from mcua_jax.evaluation.rule import PATCH_VOTE, Rule
 from mcua_jax.evaluation.scored import ScoredSet
 from mcua_jax.run import Images
 from mcua_jax.uncertainty.combiners import COMBINERS
 from mcua_jax.uncertainty.gate import UNCERTAIN, Decisions, Votes
-from mcua_jax.uncertainty.scores import NEED_SAMPLES, SCORES
+from mcua_jax.uncertainty.scores import SCORES
 from mcua_jax.uncertainty.temperature import apply_temperature
 
 Metrics = dict[str, Any]
@@ -53,7 +56,7 @@ def summarise(scored: ScoredSet, rule: Rule, decisions: Decisions, threshold_giv
         "ablation": [
             {"step": step} | _rule_row(scored, step_rule, coverage) for step, step_rule in ablation_rules(rule).items()
         ],
-        "rules": [_rule_row(scored, other) for other in _compared_rules(scored, rule)],
+        "rules": list(_compared_rules(scored, rule)),
         "calibration": {
             "temperatures": _by_fold(temperature, images),
             "before": _calibration(votes.static, labels),
@@ -169,14 +172,13 @@ def _mean_and_deviation(values: list[float | None]) -> Metrics:
     return {"mean": m.mean_of(values), "deviation": float(np.std(defined, ddof=1)) if len(defined) > 1 else None}
 
 
-def _compared_rules(scored: ScoredSet, rule: Rule) -> list[Rule]:
+def _compared_rules(scored: ScoredSet, rule: Rule) -> Iterator[Metrics]:
     """Every score with every combiner, and every other sampler of the run under the chosen pair."""
-    single = {name for name, logits in scored.logits.members.items() if logits.shape[3] == 1}
     rules = [Rule(rule.sampler, score, combiner) for combiner in COMBINERS for score in SCORES]
     rules += [rule._replace(sampler=sampler) for sampler in scored.run.config.gate.samplers if sampler != rule.sampler]
-    # A single pass has no spread to score, so it is compared by its entropy.
-    usable = (r._replace(score="entropy") if r.sampler in single and r.score in NEED_SAMPLES else r for r in rules)
-    return list(dict.fromkeys(usable))
+    for other in dict.fromkeys(map(scored.usable, rules)):
+        with suppress(Unscorable):
+            yield _rule_row(scored, other)
 
 
 def _rule_row(scored: ScoredSet, rule: Rule, coverage: float | None = None) -> Metrics:

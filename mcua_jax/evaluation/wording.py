@@ -62,3 +62,17 @@ def headline(metrics: Metrics) -> list[str]:
         f"{percent(selective['quality_referred'])} for image quality{tag}",
         f"Threshold: {threshold_sentence(metrics)}",
     ]
+
+
+def sampler_lines(metrics: Metrics) -> list[str]:
+    """Each sampler under the run's own score and combiner, or under entropy if it makes a single pass."""
+    gate = metrics["gate"]
+    rows = [row for row in metrics["rules"] if row["combiner"] == gate["combiner"]]
+    rows = [row for row in rows if row["sampler"] != gate["sampler"] or row["score"] == gate["score"]]
+    width = max(len(row["sampler"]) for row in rows)
+    figures = [
+        f"{row['sampler']:<{width}}  accuracy {percent(row['accuracy'])}, AURC {row['aurc']:.4f} by {row['score']}, "
+        f"ECE {row['ece']:.3f}"
+        for row in rows
+    ]
+    return [*stamps(metrics), f"Split ({metrics['split']}): {split_sentence(metrics)}", *figures]

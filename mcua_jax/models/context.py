@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, PRNGKeyArray, Shaped, UInt32
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped, UInt32
 
 from mcua_jax.config import Context, Member
 from mcua_jax.models.graph import Graph, Tree, Variables
@@ -25,11 +25,21 @@ class Features(NamedTuple):
 
     `planes` are the last feature maps, flattened by channel, row and column. They are None unless a network reads
     them. `logits` are the patch head's, and every context network gets them.
+
+    The last two are None unless the rows are bags from feature files, padded to one length. `mask` marks the patches
+    to pool over. `windows` numbers the 3x3 patches around each one in row-major order, with -1 where there is none.
     """
 
     pooled: Float[Array, "*image patch feature"]
     planes: Float[Array, "*image patch pixel"] | None = None
     logits: Float[Array, "*image patch class"] | None = None
+    mask: Bool[Array, "*image patch"] | None = None
+    windows: Int[Array, "*image patch 9"] | None = None
+
+    def mean(self) -> Float[Array, "*image feature"]:
+        """Each image's mean over its patches, in float32."""
+        pooled = self.pooled.astype(np.float32)
+        return pooled.mean(axis=-2) if self.mask is None else pooled.mean(axis=-2, where=self.mask[..., None])
 
 
 class FeatureSpec(NamedTuple):
@@ -73,11 +83,15 @@ class ContextNetwork(nnx.Module):
 
 @dataclass(frozen=True)
 class ContextArchitecture:
-    """A family of context networks. `build` gets one member at a time or, if `joint`, all of a branch's at once."""
+    """A family of context networks. `build` gets one member at a time or, if `joint`, all of a branch's at once.
+
+    `reads_bags` promises that it takes any number of patches, and obeys `Features.mask`.
+    """
 
     build: Callable[[Sequence[Member], FeatureSpec, Context, nnx.Rngs], ContextNetwork]
     joint: bool = False
     reads_planes: bool = False
+    reads_bags: bool = False
 
     def graphs(
         self, members: Sequence[Member], spec: FeatureSpec, settings: Context
@@ -116,7 +130,9 @@ class OneMember(ContextNetwork):
 
 
 def per_member(
-    build: Callable[[Member, FeatureSpec, Context, nnx.Rngs], nnx.Module], reads_planes: bool = False
+    build: Callable[[Member, FeatureSpec, Context, nnx.Rngs], nnx.Module],
+    reads_planes: bool = False,
+    reads_bags: bool = False,
 ) -> ContextArchitecture:
     """An architecture in which each member is one module from `Features` to logits `[image, class]`.
 
@@ -133,7 +149,7 @@ def per_member(
     def build_one(members: Sequence[Member], spec: FeatureSpec, settings: Context, rngs: nnx.Rngs) -> OneMember:
         return OneMember(build(members[0], spec, settings, rngs))
 
-    return ContextArchitecture(build_one, reads_planes=reads_planes)
+    return ContextArchitecture(build_one, reads_planes=reads_planes, reads_bags=reads_bags)
 
 
 def member_keys(key: PRNGKeyArray, members: Sequence[int]) -> MemberKeys:

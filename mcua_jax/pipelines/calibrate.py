@@ -11,8 +11,8 @@ from mcua_jax.errors import UserError
 from mcua_jax.evaluation import metrics
 from mcua_jax.evaluation.rule import Rule
 from mcua_jax.files import PathLike, write_json
-from mcua_jax.pipelines.classifier import calibration_file
 from mcua_jax.pipelines.new_data import open_unseen, score_unseen
+from mcua_jax.plugins import gate_digests
 from mcua_jax.run import Run
 from mcua_jax.uncertainty.gate import referral_threshold
 from mcua_jax.uncertainty.risk_control import certify
@@ -79,5 +79,5 @@ def calibrate(
     error = metrics.share(wrong[index][answered[index]])
     referred = metrics.abstain(answered[index])
     result = Calibration(*facts, float(thresholds[index]), error, referred)
-    write_json(calibration_file(run), vars(result))
+    write_json(run.calibration_file, vars(result) | {"plugins": gate_digests(run.config)})
     return result

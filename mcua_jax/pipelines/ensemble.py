@@ -17,14 +17,16 @@ from mcua_jax.kernels import onednn
 from mcua_jax.kernels.batching import inference_batch_size
 from mcua_jax.models.branch import BranchModel
 from mcua_jax.models.context import Features
+from mcua_jax.plugins import note_changed_plugins
 from mcua_jax.run import MEMBER_AXIS, MODEL_AXIS, Logits, Run
 from mcua_jax.training import storage
+from mcua_jax.training.bag_table import whole_bag
 from mcua_jax.training.batches import padded, to_devices
-from mcua_jax.training.features import extract_folds
+from mcua_jax.training.extraction import extract_folds
 from mcua_jax.training.scoring import score_batch
 from mcua_jax.training.storage import Backbones, FoldMembers
 
-FrameBatch = UInt8[np.ndarray, "image height width 3"]
+FrameBatch = UInt8[np.ndarray, "image height width 3"]  # for a run on feature files, an array of `Bag`s
 _MEMORY_REMEDY = "Free the device, or set JAX_PLATFORMS=cpu"
 # The kernels are chosen as if for this many images. The real count would make a result depend on its companions.
 _USUAL_JOB_IMAGES = 20
@@ -57,16 +59,26 @@ class TrainedBranch:
         ]
         return jax.jit(_by_fold, out_shardings=replicated)(by_view)
 
-    def score(self, frames: FrameBatch, views: int, votes: bool = False) -> list[Logits]:
-        """Each fold's logits, which the device may still be computing. `votes` adds the patch logits."""
+    def score(self, frames: FrameBatch, views: int, votes: bool = False, means: bool = False) -> list[Logits]:
+        """Each fold's logits, which the device may still be computing.
+
+        `votes` adds the patch logits, and `means` the mean features of each image's plain view.
+        """
         branch = self.model.branch
-        features = voting_features = self.features(frames, views, branch.context_stride)
+        if branch.reads_bags:
+            features, voting_features = ([part] * len(self.folds) for part in whole_bag(*frames))
+        else:
+            features = voting_features = self.features(frames, views, branch.context_stride)
         if votes and branch.vote_stride != branch.context_stride:
             voting_features = self.features(frames, views, branch.vote_stride)
-        return [
-            score_batch(self.model, members, views, features[fold], voting_features[fold] if votes else None)
-            for fold, members in enumerate(self.folds)
-        ]
+        by_fold = []
+        for fold, members in enumerate(self.folds):
+            by_fold.append(
+                score_batch(self.model, members, views, features[fold], voting_features[fold] if votes else None)
+            )
+            if means:
+                by_fold[-1].features[branch.name] = features[fold].mean()[: len(frames), None]
+        return by_fold
 
     @property
     def pixels_per_view(self) -> int:
@@ -74,6 +86,10 @@ class TrainedBranch:
         model = self.model
         passes = 1 if model.backbone.module.is_frozen else len(self.folds)
         return passes * model.feature_spec.patches * model.branch.patch**2
+
+
+def usual_kernels(pixels_per_image: int) -> AbstractContextManager[None]:
+    return onednn.for_job(_USUAL_JOB_IMAGES * pixels_per_image)
 
 
 def _by_fold(by_view: list[Features]) -> list[Features]:
@@ -89,29 +105,35 @@ class Ensemble:
     @classmethod
     @devices.out_of_memory_remedy(_MEMORY_REMEDY)
     def load(cls, run: Run, samplers: Sequence[str]) -> "Ensemble":
+        note_changed_plugins(run)
         return cls(run, [TrainedBranch.load(run, branch, samplers) for branch in run.config.branches])
 
     @property
     def batch_size(self) -> int:
         """Every call is padded to this many images, so that an image's result never depends on the others."""
+        if self.run.config.reads_bags:
+            return 1
         models = (branch.model for branch in self.branches)
         return min(inference_batch_size(model, model.branch.context_stride, self.run.config.folds) for model in models)
 
-    def _kernels(self) -> AbstractContextManager[None]:
-        pixels_per_image = self.run.config.test_views * sum(branch.pixels_per_view for branch in self.branches)
-        return onednn.for_job(_USUAL_JOB_IMAGES * pixels_per_image)
+    @property
+    def bag_width(self) -> int:
+        """How many features each patch of a feature file must have."""
+        return self.branches[0].model.feature_spec.features
 
     @devices.out_of_memory_remedy(_MEMORY_REMEDY)
-    def start(self, frames: Mapping[Framing, FrameBatch], votes: bool = False) -> Callable[[], Logits]:
+    def start(
+        self, frames: Mapping[Framing, FrameBatch], votes: bool = False, means: bool = False
+    ) -> Callable[[], Logits]:
         """Sets the device to work on any number of images. The result waits for every fold model's logits."""
         count = len(next(iter(frames.values())))
         size = self.batch_size
 
         def score(branch: TrainedBranch, first: int) -> list[Logits]:
             batch = frames[framing(branch.model.branch)][first : first + size]
-            return branch.score(padded(batch, size), self.run.config.test_views, votes)
+            return branch.score(padded(batch, size), self.run.config.test_views, votes, means)
 
-        with self._kernels():
+        with usual_kernels(self.run.config.test_views * sum(branch.pixels_per_view for branch in self.branches)):
             started = [[score(branch, first) for branch in self.branches] for first in range(0, count, size)]
 
         @devices.out_of_memory_remedy(_MEMORY_REMEDY)

@@ -22,7 +22,7 @@ from mcua_jax.files import PathLike, replacing
 from mcua_jax.models.backbone import patch_logits
 from mcua_jax.models.branch import BranchModel
 from mcua_jax.models.layers import call_with_key
-from mcua_jax.pipelines.classifier import Classifier, Prepared
+from mcua_jax.pipelines.classifier import Classifier, Prepared, require_images
 from mcua_jax.pipelines.predict import list_inputs
 from mcua_jax.progress import progress
 from mcua_jax.run import Run
@@ -44,6 +44,7 @@ def explain(workdir: PathLike, inputs: ImageBatch, out: PathLike) -> dict[Path, 
     ('0.explained.png', (6, 9), (64, 96))
     """
     run = Run.open(workdir)
+    require_images(run, "explain")
     sources = list_inputs(inputs)
     for key, source in sources.items():
         try:

@@ -8,12 +8,15 @@ from mcua_jax.data.dataset import Dataset
 from mcua_jax.data.duplicates import duplicate_pairs
 from mcua_jax.data.folds import TEST
 from mcua_jax.data.leaks import find_leaks, refuse_leaks
-from mcua_jax.data.scan import note_other_shapes, read_sizes, scanned
+from mcua_jax.data.scan import bag_width, holds_bags, note_other_shapes, read_sizes, scanned
 from mcua_jax.data.sources import Source, open_source
-from mcua_jax.evaluation.scored import ScoredSet
+from mcua_jax.errors import UserError
+from mcua_jax.evaluation.distances import FeatureDistances
+from mcua_jax.evaluation.scored import ScoredSet, distances_of_new
 from mcua_jax.pipelines.ensemble import Ensemble
 from mcua_jax.progress import log, one_behind, progress
 from mcua_jax.run import Images, Logits, Provenance, Run
+from mcua_jax.uncertainty.scores import SCORES, FeatureScore
 
 
 def open_unseen(run: Run, data: Source) -> Dataset:
@@ -23,6 +26,9 @@ def open_unseen(run: Run, data: Source) -> Dataset:
         log.info(f"{dataset.name} has a split, so its {test.sum()} test images are scored.")
         dataset = replace(dataset, examples=tuple(dataset.examples[row] for row in np.flatnonzero(test)))
     dataset.labels(run.classes)
+    if holds_bags(dataset.examples) != run.config.reads_bags:
+        kind = "feature files" if run.config.reads_bags else "images"
+        raise UserError(f"{run.folder.name} was trained on {kind}, so --data must list {kind} too.")
     return dataset
 
 
@@ -38,9 +44,14 @@ def score_unseen(run: Run, dataset: Dataset, allow_leaks: bool = False, remedy: 
         leaks = find_leaks(both.paths.tolist(), both.patients.tolist(), copies, both.folds == TEST)
         refuse_leaks(leaks, allow_leaks, remedy)
         ensemble = Ensemble.load(run, run.config.gate.samplers)
+        if run.config.reads_bags and (width := bag_width(dataset.examples)) != ensemble.bag_width:
+            raise UserError(f"{dataset.name} has {width} features for each patch, and the run {ensemble.bag_width}.")
+        means = any(isinstance(score, FeatureScore) for score in SCORES.values())
         batches = np.split(np.arange(count), range(ensemble.batch_size, count, ensemble.batch_size))
         frames = ({key: table.take(rows) for key, table in scan.frames.items()} for rows in batches)
-        started = one_behind(ensemble.start(batch, votes=True) for batch in frames)
+        started = one_behind(ensemble.start(batch, votes=True, means=means) for batch in frames)
         parts = [wait() for wait in progress(started, "Scoring", len(batches))]
     provenance = Provenance(dataset.name, images.fingerprint(), "given", dataset.synthetic, leaks)
-    return ScoredSet(run, images, Logits.join(parts), provenance, scan.thumbnails.__getitem__, held_out)
+    logits = Logits.join(parts)
+    distances = distances_of_new(logits, FeatureDistances(run, run.images()))
+    return ScoredSet(run, images, logits, provenance, scan.thumbnails.__getitem__, distances, held_out)

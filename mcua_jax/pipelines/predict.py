@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from mcua_jax.data.bags import read_bag
 from mcua_jax.data.dataset import ImageSource
 from mcua_jax.data.folders import find_images
 from mcua_jax.data.images import UnreadableImage, decode
@@ -40,6 +41,7 @@ def predict(
     """Classifies or refers each image, and writes the table to `out` if given. An unreadable file gets a row too.
 
     `inputs` are files, folders, PIL images or uint8 arrays `[height, width, 3]`, or one array of several images.
+    A run that was trained on feature files takes those.
     A file's result is under its path, and any other image's under its position in `inputs`.
 
     >>> import numpy as np
@@ -58,6 +60,8 @@ def predict(
 
     def read(source: ImageSource) -> Prepared | UnreadableImage:
         try:
+            if run.config.reads_bags:
+                return classifier.prepare_bag(read_bag(source, classifier.ensemble.bag_width))
             picture = decode(source)
         except UnreadableImage as error:
             return error

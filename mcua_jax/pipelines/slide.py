@@ -11,7 +11,7 @@ from mcua_jax.errors import UserError
 from mcua_jax.evaluation.predictions import Prediction, columns
 from mcua_jax.evaluation.slide_outputs import Field, draw_heatmaps, to_geojson
 from mcua_jax.files import PathLike, replacing, write_csv, write_json
-from mcua_jax.pipelines.classifier import Classifier, Prepared
+from mcua_jax.pipelines.classifier import Classifier, Prepared, require_images
 from mcua_jax.progress import progress, read_ahead
 from mcua_jax.run import Run
 
@@ -44,6 +44,7 @@ def classify_slide(
     (Field(x=0, y=0, width=96, height=64), 'slide.fields.csv')
     """
     run = Run.open(workdir)
+    require_images(run, "slide")
     source = Slide.open(Path(slide).expanduser())
     stored_mpp = run.config.microns_per_pixel or run.data.microns_per_pixel
     model_mpp = _known(model_mpp, stored_mpp, "model_mpp", "the training images")

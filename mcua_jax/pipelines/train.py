@@ -8,59 +8,44 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import flax
-import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
 
-from mcua_jax import devices, kernels
-from mcua_jax.bayes.samplers import SAMPLERS
-from mcua_jax.config import Branch, Config, resolve
+from mcua_jax import devices, kernels, store
+from mcua_jax.config import Branch, Config, for_bags, resolve
 from mcua_jax.data.audit import audit_dataset
 from mcua_jax.data.dataset import Dataset
 from mcua_jax.data.folds import TEST, assign_folds, group_images, split_name
 from mcua_jax.data.leaks import refuse_leaks
-from mcua_jax.data.scan import Scan, framing, note_other_shapes, read_sizes, scanned
+from mcua_jax.data.scan import Scan, bag_width, holds_bags, note_other_shapes, read_sizes, scanned
 from mcua_jax.data.sources import Source, open_source
-from mcua_jax.errors import UserError, first_few
-from mcua_jax.evaluation.rule import Rule
+from mcua_jax.errors import SamplerFailed, UserError, first_few
 from mcua_jax.files import PathLike
 from mcua_jax.kernels import onednn
-from mcua_jax.models import CONTEXT_NETWORKS
 from mcua_jax.models.architecture import Spec
-from mcua_jax.models.backbone import load_backbone
+from mcua_jax.models.backbone import build_backbone, load_backbone
+from mcua_jax.models.bags import describe_bags
 from mcua_jax.models.branch import BranchModel
 from mcua_jax.models.graph import Variables
 from mcua_jax.pipelines.evaluate import Evaluation, evaluate
+from mcua_jax.pipelines.sample import add_sampler, is_drawn
+from mcua_jax.plugins import digests_of
 from mcua_jax.presets import load_config
 from mcua_jax.progress import log
-from mcua_jax.run import (
-    CROSS_VALIDATION,
-    MEMBER_AXIS,
-    MODEL_AXIS,
-    TEST_SIDE,
-    Images,
-    Logits,
-    Provenance,
-    Run,
-    earlier_run,
-    locked,
-)
+from mcua_jax.run import Images, Logits, Provenance, Run
 from mcua_jax.tiling import Size, typical_size
 from mcua_jax.training import storage
-from mcua_jax.training.batches import DeviceRows
-from mcua_jax.training.checks import check_network
-from mcua_jax.training.job import Job, scored_images
-from mcua_jax.training.stages import pixels_to_read, train_branch
+from mcua_jax.training.checks import check_names, check_network
+from mcua_jax.training.job import Job, branch_keys
+from mcua_jax.training.stages import by_side, pixels_to_read, train_branch, whole_samplers, with_environment
+from mcua_jax.workdir import continuing, earlier_run, locked, starting
+
+_RAISE_STRIDE = "Raise --config.branches.context_stride"
 
 
 class _Untrained(NamedTuple):
-    """A branch before training, and the key that it trains with."""
-
     model: BranchModel
     variables: Variables
     spec: Spec
-    key: PRNGKeyArray
 
 
 def default_preset(has_data: bool) -> str:
@@ -76,10 +61,12 @@ def train(
     data: Source | None = None,
     workdir: PathLike | None = None,
     allow_leaks: bool = False,
+    fold: int | None = None,
 ) -> Evaluation | None:
     """Trains every fold and evaluates them. Called again, it resumes.
 
     `data` is what `--data` takes, or `(images, labels)`, or the result of `in_memory`.
+    With `fold` it trains only that one and returns None, and a later call without it finishes the run.
     Of several hosts, only the first evaluates, and the others return None.
 
     >>> config = load_config("demo", {"folds": 2, "finetune.steps": 2, "context.steps": 2})
@@ -88,86 +75,134 @@ def train(
     (36, 'report.html')
     """
     config = load_config(config or default_preset(data is not None))
-    _check_names(config)
+    check_names(config)
+    store.limit_bytes()
+    if fold is not None and fold not in range(config.folds):
+        raise UserError(f"--fold={fold} must be from 0 to {config.folds - 1}.")
+    folds = range(config.folds) if fold is None else [int(fold)]
     dataset = open_source("synthetic" if data is None else data, config.magnification)
     _check_dataset(dataset)
     sizes = read_sizes(dataset.examples)
-    image_size = typical_size([size for size, test in zip(sizes, dataset.test_side, strict=True) if not test])
-    config = resolve(config, image_size)
-    note_other_shapes(sizes, config.branches, image_size)
+    config, image_size = _fitted_to(config, dataset, sizes)
     default_name = config.name if data is None else re.sub(r"[^\w.-]", "_", f"{config.name}-{dataset.name}")
     folder = Path(workdir or Path("runs", default_name)).expanduser().absolute()
 
     earlier_run(folder, config)
     with ExitStack() as stack:
         if devices.is_writer():
-            stack.enter_context(locked(folder))
+            stack.enter_context(locked(folder, folds))
         devices.wait_for_hosts()
         earlier = earlier_run(folder, config)
+        config = continuing(earlier, config) if earlier else config
         finished = earlier is not None and earlier.is_finished
         branches = () if finished else config.branches
-        untrained = [_start_branch(config, branch, len(dataset.classes)) for branch in branches]
+        untrained = [_start_branch(config, branch, dataset) for branch in branches]
         scan = stack.enter_context(scanned(dataset.examples, branches, folder))
         images, provenance = _split(config, dataset, sizes, scan, allow_leaks)
-        if earlier and (earlier.data.fingerprint, earlier.classes) != (provenance.fingerprint, dataset.classes):
-            raise UserError(f"{folder} holds a run on other images, labels or patients. Choose a new --workdir.")
-        environments = earlier.environments if earlier else ()
-        run = Run(folder, config, dataset.classes, provenance, image_size, environments=environments)
+        run = Run(folder, config, dataset.classes, provenance, image_size, plugins=digests_of(config))
+        run = _continued(run)
         devices.wait_for_hosts()
+        failures: dict[str, str] = {}
         if not finished:
-            pixels = sum(pixels_to_read(config, branch.model, images) for branch in untrained)
-            with onednn.for_job(pixels):
-                _train_branches(_with_environment(run, untrained[0].model), images, scan, untrained)
+            with onednn.for_job(sum(pixels_to_read(config, branch.model, images) for branch in untrained)):
+                _train_folds(run, images, scan, untrained, folds, failures)
+        if fold is not None:
+            return None
+        _add_missing_samplers(folder, config, dataset, failures)
         if not devices.is_writer():
             return None
         shutil.rmtree(run.scratch, ignore_errors=True)
-        return evaluate(folder)
+        return replace(evaluate(folder), failed_samplers=failures)
 
 
-def _start_branch(config: Config, branch: Branch, classes: int) -> _Untrained:
-    keys = jax.random.split(jax.random.key(config.seed), (len(config.branches), 2))
-    init_key, training_key = keys[config.branches.index(branch)]
-    graph, variables, spec = load_backbone(branch, classes, init_key)
+def _fitted_to(config: Config, dataset: Dataset, sizes: Sequence[Size]) -> tuple[Config, Size]:
+    """The resolved config, and the typical size of a training image."""
+    if holds_bags(dataset.examples):
+        log.info("The data are feature files, so they take the place of the config's backbones.")
+        config = for_bags(config)
+        return resolve(config, config.branches[0].frame), config.branches[0].frame
+    if config.reads_bags:
+        raise UserError(
+            f"The config is that of a run on feature files, and {dataset.name} holds images. Take a preset."
+        )
+    image_size = typical_size([size for size, test in zip(sizes, dataset.test_side, strict=True) if not test])
+    config = resolve(config, image_size)
+    note_other_shapes(sizes, config.branches, image_size)
+    return config, image_size
+
+
+def _start_branch(config: Config, branch: Branch, dataset: Dataset) -> _Untrained:
+    init_key, _ = branch_keys(config, branch, config.seed)
+    if branch.reads_bags:
+        spec = describe_bags(bag_width(dataset.examples))
+        graph = build_backbone(branch, spec, len(dataset.classes))
+        variables = Variables.of(graph.init(init_key))
+    else:
+        graph, variables, spec = load_backbone(branch, len(dataset.classes), init_key)
     model = kernels.build_branch(config, branch, graph)
     check_network(config, model)
-    return _Untrained(model, variables, spec, training_key)
+    return _Untrained(model, variables, spec)
 
 
-def _with_environment(run: Run, model: BranchModel) -> Run:
-    environment = {
-        "precision": model.dtype.name,
-        "kernel_path": kernels.kernel_path(run.config.kernels, model.dtype),
-        "devices": devices.describe(),
-        "jax": jax.__version__,
-        "flax": flax.__version__,
-    }
-    return run if environment in run.environments else replace(run, environments=(*run.environments, environment))
+def _continued(run: Run) -> Run:
+    """With the history of the run that its folder holds, which must be of the same config and data."""
+    earlier = earlier_run(run.folder, run.config)
+    if earlier is None:
+        return run
+    if (earlier.data.fingerprint, earlier.classes) != (run.data.fingerprint, run.classes):
+        raise UserError(f"{run.folder} holds a run on other images, labels or patients. Choose a new --workdir.")
+    return replace(run, environments=earlier.environments, first_format=earlier.first_format)
 
 
-def _train_branches(run: Run, images: Images, scan: Scan, branches: Sequence[_Untrained]) -> None:
+def _train_folds(
+    run: Run, images: Images, scan: Scan, branches: Sequence[_Untrained], folds: Sequence[int], failures: dict[str, str]
+) -> None:
     log.info(f"Classes: {first_few(run.classes, 20)}.")
     log.info(f"Training {run.config.name} on {len(images.labels)} images with {devices.describe()}, in {run.folder}")
     if devices.is_writer():
-        run.start(images, scan.thumbnails)
+        with starting(run.folder):
+            # Checked again, because a job for another fold may have started the run meanwhile.
+            run = with_environment(_continued(run), branches[0].model)
+            run.start(images, scan.thumbnails)
+            for model, _, spec in branches:
+                storage.save_spec(run, model.branch.name, spec)
     by_branch = []
-    for model, variables, spec, key in branches:
-        if devices.is_writer():
-            storage.save_spec(run, model.branch.name, spec)
-        frames = DeviceRows(scan.frames[framing(model.branch)])
-        with devices.out_of_memory_remedy("Raise --config.branches.context_stride and use a new --workdir"):
-            by_branch.append(train_branch(Job(run, model, images, frames, key), variables))
+    for model, variables, _ in branches:
+        setting = "Lower --config.context.bag_patches" if model.branch.reads_bags else _RAISE_STRIDE
+        with devices.out_of_memory_remedy(f"{setting} and use a new --workdir"):
+            by_branch.append(train_branch(Job.of(run, model, images, scan, folds), variables, failures))
     devices.wait_for_hosts()
-    if devices.is_writer():
-        by_fold = [Logits.join(parts, MEMBER_AXIS) for parts in zip(*by_branch, strict=True)]
-        _save_logits(run, images, by_fold)
+    if devices.is_writer() and len(folds) == run.config.folds:
+        _save_logits(run, images, by_branch)
+    devices.wait_for_hosts()
 
 
-def _check_names(config: Config) -> None:
-    """Fails on an unknown name now, and not after training."""
-    for name in config.gate.samplers:
-        SAMPLERS[name]
-    CONTEXT_NETWORKS[config.context.network]
-    Rule.of(config.gate)
+def _save_logits(run: Run, images: Images, by_branch: list[list[Logits]]) -> None:
+    """Finishes the run, with the samplers that every fold has."""
+    deciding, whole = run.config.gate.samplers[0], whole_samplers(by_branch)
+    if deciding not in whole:
+        raise UserError(
+            f"The sampler {deciding} must draw as many samples in every fold. Mend it, and use a new --workdir."
+        )
+    kept = [name for name in run.config.gate.samplers if name in whole]
+    for name in set(run.config.gate.samplers) - set(kept):
+        storage.remove_draws(run, name)
+    config = run.config.with_samplers({name: run.config.samplers.get(name, {}) for name in kept})
+    replace(run, config=config, plugins=digests_of(config)).save_config()
+    only_kept = [[logits.of_samplers(kept) for logits in by_fold] for by_fold in by_branch]
+    for side, logits in by_side(images, only_kept).items():
+        run.save_logits(side, logits)
+
+
+def _add_missing_samplers(folder: Path, config: Config, dataset: Dataset, failures: dict[str, str]) -> None:
+    """Those that were added to the config, or mended, since the folds were trained."""
+    for name in config.gate.samplers[1:]:
+        run, settings = Run.open(folder), config.samplers.get(name, {})
+        if name not in failures and not is_drawn(run, name, settings):
+            try:
+                add_sampler(run, name, settings, dataset)
+            except SamplerFailed as error:
+                failures[name] = str(error)
 
 
 def _check_dataset(dataset: Dataset) -> None:
@@ -191,22 +226,9 @@ def _split(
     training = ~dataset.test_side
     folds = np.full(len(labels), TEST)
     groups = group_images(patients, audit.copies)
-    folds[training] = assign_folds(labels[training], groups[training], config.folds, config.seed, dataset.classes)
+    folds[training] = assign_folds(labels[training], groups[training], config.folds, config.fold_seed, dataset.classes)
     images = Images.of(dataset, dataset.classes, folds, scan)
     split = split_name(patients) if training.all() else "given"
     return images, Provenance(
         dataset.name, images.fingerprint(), split, dataset.synthetic, audit.leaks, dataset.microns_per_pixel
     )
-
-
-def _save_logits(run: Run, images: Images, by_fold: list[Logits]) -> None:
-    """The held-out logits go last, since they mark the run as finished."""
-    rows_by_fold = [scored_images(images, fold) for fold in range(len(by_fold))]
-    if (images.folds == TEST).any():
-        folds = zip(by_fold, rows_by_fold, strict=True)
-        test_logits = [logits[images.folds[rows] == TEST] for logits, rows in folds]
-        run.save_logits(TEST_SIDE, Logits.join(test_logits, MODEL_AXIS))
-    rows = np.concatenate(rows_by_fold)
-    held_out = np.flatnonzero(images.folds[rows] != TEST)
-    in_image_order = held_out[np.argsort(rows[held_out])]
-    run.save_logits(CROSS_VALIDATION, Logits.join(by_fold)[in_image_order])

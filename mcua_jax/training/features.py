@@ -1,123 +1,71 @@
-"""Stage 2: patch features of views of images, computed once while the cache has room, and on demand beyond it."""
+"""Stage 2: a table of the patch features that some folds train on and are scored on.
+
+Its rows come from the store where that has them, and are computed and stored where not. Those past `cache_gb` are
+computed on demand.
+"""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from operator import itemgetter
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import Array, Int, PRNGKeyArray, UInt8
+from jaxtyping import Bool, Float, Int
 
 from mcua_jax import devices
-from mcua_jax.config import Context
 from mcua_jax.data.augment import ORIENTATIONS
+from mcua_jax.data.bag_rows import BagRows
 from mcua_jax.data.rows import DiskRows
-from mcua_jax.kernels.batching import inference_batch_size, map_folds
-from mcua_jax.models.branch import BranchModel
 from mcua_jax.models.context import Features
-from mcua_jax.models.graph import Variables
-from mcua_jax.progress import one_behind, progress
-from mcua_jax.training.batches import DeviceRows, padded, to_devices
+from mcua_jax.progress import log, progress
+from mcua_jax.store import Entry
+from mcua_jax.training.batches import DeviceRows, padded
+from mcua_jax.training.extraction import Extractor, Pairs, pairs, training_views
 from mcua_jax.training.job import FEATURES, Job, scored_images, training_images
+from mcua_jax.training.keys import uses_store
 from mcua_jax.training.storage import Backbones
 
-Pairs = Int[np.ndarray, "row 2"]  # an image, and a view of it
+_READ_ROWS = 64
+# Fresh features go to the store when either is reached, which bounds both memory and what a kill loses.
+_CHUNK_BYTES, _CHUNK_SECONDS = 2**26, 30
 
 
-def pairs(images: Int[np.ndarray, " image"], views: Int[np.ndarray, " view"]) -> Pairs:
-    """Every view of every image, view by view."""
-    return np.stack([np.tile(images, len(views)), np.repeat(views, len(images))], axis=1)
+class ScoringBatch(NamedTuple):
+    """Features for the members and, if they are wanted, for the patch vote."""
 
-
-def training_views(context: Context) -> Int[np.ndarray, " view"]:
-    return np.concatenate([np.arange(context.clean_views), ORIENTATIONS + np.arange(context.augmented_views)])
-
-
-def extract_folds(
-    model: BranchModel,
-    stride: int,
-    backbones: Backbones,
-    frames: UInt8[Array, "image height width 3"],
-    views: Int[Array, " image"],
-    keys: PRNGKeyArray | None = None,
-    mesh: Mesh | None = None,
-) -> Features:
-    """Each fold's features, `[fold, image, patch, ...]`, for one view of each image.
-
-    The frozen part runs once, unless each fold has its own statistics in it.
-    """
-    frames, views, keys = devices.shard_batch((frames, views, keys), mesh)
-    patches = model.cut(frames / 255, stride, views, keys)
-    shares_frozen_pass = not model.has_frozen_variables(backbones.by_fold)
-    shared_result = model.run_frozen(backbones.shared, patches) if shares_frozen_pass else None
-
-    def of_fold(fold_variables: Variables) -> Features:
-        x = shared_result or model.run_frozen(backbones.shared.merged(fold_variables), patches)
-        return model.run_trained(fold_variables, x, len(frames))
-
-    return map_folds(of_fold, backbones.by_fold, model)
-
-
-def _extract_pairs(
-    model: BranchModel, stride: int, backbone: Backbones, frames: Array, rows: Array, key: PRNGKeyArray | None
-) -> Features:
-    def key_of(key: PRNGKeyArray, row: Array) -> PRNGKeyArray:
-        return jax.random.fold_in(jax.random.fold_in(key, row[0]), row[1])
-
-    keys = None if key is None else jax.vmap(key_of, in_axes=(None, 0))(key, rows)
-    features = extract_folds(model, stride, backbone, frames, rows[:, 1], keys, devices.mesh())
-    return jax.tree.map(lambda x: x[0], features)
-
-
-@dataclass(frozen=True)
-class Extractor:
-    """One fold's backbone over the run's frames. A view's colours depend on `key`, the image and the view alone."""
-
-    model: BranchModel
-    backbone: Backbones
-    frames: DeviceRows
-    key: PRNGKeyArray
-
-    def batches(self, rows: Pairs, stride: int) -> Iterator[Features]:
-        size = inference_batch_size(self.model, stride)
-        extract = jax.jit(_extract_pairs, static_argnames=("model", "stride"), out_shardings=devices.replicated())
-
-        def launch(start: int) -> tuple[int, Features]:
-            batch = padded(rows[start : start + size], size)
-            frames = self.frames.take(batch[:, 0])
-            key = self.key if (batch[:, 1] >= ORIENTATIONS).any() else None
-            return start, extract(self.model, stride, self.backbone, frames, batch, key)
-
-        for start, features in one_behind(map(launch, range(0, len(rows), size))):
-            yield jax.tree.map(itemgetter(slice(len(rows) - start)), jax.device_get(features))
-
-    def __call__(self, rows: Pairs, stride: int) -> Features:
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *self.batches(rows, stride))
+    features: Features
+    voting_features: Features | None
 
 
 @dataclass(frozen=True)
 class FeatureTable:
-    """`cached` has a `DeviceRows` for each array of `Features`. `slots[image, view]` is a row of those, or -1."""
+    """`cached` has a `DeviceRows` for each array of `Features`. `slots[image, view]` is a row of those, or -1.
+
+    `voting` is the table for the patch vote, where that has a grid of its own.
+    """
 
     extractor: Extractor
     cached: Features
     slots: Int[np.ndarray, "image view"]
+    voting: "FeatureTable | None" = None
 
     def read(self, rows: Pairs) -> Features:
-        """On the host. Rows that the cache had no room for are computed again."""
+        """On the host. Rows that the table had no room for are computed again."""
         slots = self.slots[*rows.T]
         is_cached = slots >= 0
         features = jax.tree.map(lambda table: table.rows.take(slots[is_cached]), self.cached)
         if is_cached.all():
             return features
-        computed = self.extractor(rows[~is_cached], self.extractor.model.branch.context_stride)
+        computed = self.extractor(rows[~is_cached])
         places = np.concatenate([np.flatnonzero(is_cached), np.flatnonzero(~is_cached)])
         return jax.tree.map(lambda *parts: np.concatenate(parts)[np.argsort(places)], features, computed)
+
+    def read_in_parts(self, rows: Pairs) -> Iterator[Features]:
+        return map(self.read, np.array_split(rows, len(rows) // _READ_ROWS + 1))
 
     def take(self, rows: Pairs) -> Features:
         """The same on the devices."""
@@ -126,60 +74,151 @@ class FeatureTable:
             return devices.replicate(self.read(rows))
         return jax.tree.map(lambda table: table.take(slots), self.cached)
 
+    def means(self) -> Iterator[Float[np.ndarray, "image feature"]]:
+        """The mean features of every image's plain view, in parts."""
+        rows = pairs(np.arange(len(self.slots)), views=np.arange(1))
+        return (features.mean() for features in self.read_in_parts(rows))
+
+    def scoring_batches(self, images: Int[np.ndarray, " image"], views: int, votes: bool) -> Iterator[ScoringBatch]:
+        """The last one is padded."""
+        size = self.extractor.batch_size
+        for start in range(0, len(images), size):
+            rows = pairs(padded(images[start : start + size], size), np.arange(views))
+            features = self.take(rows)
+            voting_features = None if not votes else features if self.voting is None else self.voting.take(rows)
+            yield ScoringBatch(features, voting_features)
+
 
 @contextmanager
-def extract_features(job: Job, backbones: Backbones, folds: Sequence[int]) -> Iterator[FeatureTable]:
-    """The features that these folds train on and are scored on. They must all have the same backbone."""
-    config, model = job.config, job.model
-    first = folds[0]
-    backbone = Backbones(
-        shared=to_devices(backbones.shared, model.dtype),
-        by_fold=devices.replicate(jax.tree.map(lambda x: x[first : first + 1], backbones.by_fold)),
-    )
-    extractor = Extractor(model, backbone, job.frames, job.key_for(FEATURES))
-    wanted = [pairs(training_images(job.images, fold), training_views(config.context)) for fold in folds]
-    wanted += [pairs(scored_images(job.images, fold), np.arange(config.test_views)) for fold in folds]
-    # View by view, so that the plain views need no recolouring.
+def extract_features(job: Job, backbone: Backbones, folds: Sequence[int], votes: bool) -> Iterator[FeatureTable]:
+    """The table of these folds, which all have this one backbone. `votes` adds what the patch vote reads."""
+    config, model, branch = job.config, job.model, job.model.branch
+    assert not isinstance(job.frames, BagRows)
+    extractor = Extractor(model, branch.context_stride, backbone, job.frames, job.images.digests, job.key_for(FEATURES))
+    trained_on = [pairs(training_images(job.images, fold), training_views(config.context)) for fold in folds]
+    scored = [pairs(scored_images(job.images, fold), np.arange(config.test_views)) for fold in folds]
+    folder = job.scratch(f"fold{folds[0]}")
+    with ExitStack() as stack:
+        table = stack.enter_context(_table(job, extractor, trained_on + scored, folder / "features"))
+        if votes and branch.vote_stride != branch.context_stride:
+            voter = replace(extractor, model=replace(model, keeps_planes=False), stride=branch.vote_stride)
+            table = replace(table, voting=stack.enter_context(_table(job, voter, scored, folder / "votes")))
+        yield table
+
+
+@contextmanager
+def _table(job: Job, extractor: Extractor, wanted: Sequence[Pairs], folder: Path) -> Iterator[FeatureTable]:
+    # View by view, so that the plain views come first.
     rows = np.unique(np.concatenate(wanted)[:, ::-1], axis=0)[:, ::-1]
     slots = np.full((len(job.images.labels), rows[:, 1].max() + 1), -1)
-
-    folder = job.run.scratch / job.name / f"fold{first}"
-    with _files(model, folder, "r+b") as files:
+    with _files(extractor, folder, "w+b" if devices.is_writer() else "a+b") as files:
         row_bytes = sum(file.row_bytes for file in jax.tree.leaves(files))
-        rows = rows[: int(config.cache_gb * 1e9 / row_bytes)]
-        _fill(files, extractor, rows)
-    slots[*rows.T] = np.arange(len(rows))
+        rows = rows[: int(job.config.cache_gb * 1e9 / row_bytes)]
+        slots[*rows.T] = np.arange(len(rows))
+        # The plain views have a program of their own, and their features do not depend on the seed.
+        for recoloured in (False, True):
+            of_kind = np.flatnonzero((rows[:, 1] >= ORIENTATIONS) == recoloured)
+            if len(of_kind):
+                entry = _entry(job, extractor, recoloured) if uses_store() else None
+                _fill(files, extractor, entry, rows[of_kind], of_kind)
     # A network file system shows other hosts the rows only if they open the file after the writer has closed it.
     devices.wait_for_hosts()
-    with _files(model, folder, "rb") as files:
+    with _files(extractor, folder, "rb") as files:
         yield FeatureTable(extractor, jax.tree.map(DeviceRows, files), slots)
 
 
 @contextmanager
-def _files(model: BranchModel, folder: Path, mode: str) -> Iterator[Features]:
+def _files(extractor: Extractor, folder: Path, mode: str) -> Iterator[Features]:
     """A `DiskRows` for each array of `Features` that is kept."""
-    spec = model.feature_spec
+    model, spec = extractor.model, extractor.model.feature_spec
+    patches = len(model.origins(extractor.stride))
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
 
         def table(name: str, size: int) -> Any:
-            path = folder / f"{name}.{model.dtype}"
-            path.touch()
-            return DiskRows(stack.enter_context(path.open(mode)), (spec.patches, size), model.dtype)
+            return DiskRows(stack.enter_context((folder / name).open(mode)), (patches, size), model.dtype)
 
         planes = table("planes", spec.pixels) if model.keeps_planes else None
         yield Features(table("pooled", spec.features), planes)
 
 
-def _fill(files: Features, extractor: Extractor, rows: Pairs) -> None:
-    """Writes the features of `rows`, from the first batch that a stopped run left unfinished."""
-    branch = extractor.model.branch
-    size = inference_batch_size(extractor.model, branch.context_stride)
-    done = min(len(file) for file in jax.tree.leaves(files)) // size
-    devices.wait_for_hosts()
-    batches = extractor.batches(rows[done * size :], branch.context_stride)
-    batches = iter(progress(batches, f"{branch.name}/features", math.ceil(len(rows) / size), done))
-    for number, features in enumerate(batches, done):
-        if devices.is_writer():
-            for file, array in zip(jax.tree.leaves(files), jax.tree.leaves(features), strict=True):
-                file.write(number * size, array)
+def _entry(job: Job, extractor: Extractor, recoloured: bool) -> Entry:
+    branch = job.model.branch
+    state = "frozen" if job.model.backbone.module.is_frozen else "fine-tuned"
+    views = "recoloured" if recoloured else "plain"
+    description = f"features of {state} {branch.architecture} ({branch.weights}), {views} views"
+    return Entry(extractor.store_key(recoloured), description)
+
+
+def _fill(
+    files: Features, extractor: Extractor, entry: Entry | None, rows: Pairs, slots: Int[np.ndarray, " row"]
+) -> None:
+    """Writes the features of `rows` to these slots."""
+    tables: list[DiskRows] = jax.tree.leaves(files)
+    name, size = extractor.model.branch.name, extractor.batch_size
+    ids = np.array([f"{digest}/{view}" for digest, view in zip(extractor.digests[rows[:, 0]], rows[:, 1], strict=True)])
+    is_stored = _copy_stored(entry, ids, tables, slots) if entry else np.zeros(len(rows), bool)
+    missing = np.flatnonzero(~devices.from_writer(is_stored))
+    if is_stored.any():
+        log.info(f"{name}: the features of {is_stored.sum()} of {len(rows)} views come from the cache")
+
+    starts = range(0, len(missing), size)
+    batches = progress(extractor.batches(rows[missing]), f"{name}/features", math.ceil(len(missing) / size))
+    with _Chunks(entry) as chunks:
+        for start, features in zip(starts, batches, strict=True):
+            batch, arrays = missing[start : start + size], jax.tree.leaves(features)
+            chunks.append(ids[batch], arrays)
+            for table, array in zip(tables, arrays, strict=True):
+                if devices.is_writer():
+                    table.put(slots[batch], array)
+
+
+def _copy_stored(
+    entry: Entry, ids: np.ndarray, tables: Sequence[DiskRows], slots: Int[np.ndarray, " row"]
+) -> Bool[np.ndarray, " row"]:
+    """Copies the rows that the store has, and says which those are."""
+    wanted: dict[str, list[int]] = {}
+    for row, name in enumerate(ids.tolist()):
+        wanted.setdefault(name, []).append(row)
+    is_stored = np.zeros(len(ids), bool)
+    for file in entry.files():
+        listed = entry.read(file, "ids")
+        is_useful = listed is not None and not wanted.keys().isdisjoint(listed["ids"].tolist())
+        if not is_useful or (stored := entry.read(file)) is None:
+            continue
+        found = [(row, place) for place, name in enumerate(stored["ids"].tolist()) for row in wanted.pop(name, ())]
+        rows, places = np.array(found).T
+        for number, table in enumerate(tables):
+            table.put(slots[rows], stored[str(number)].view(table.dtype)[places])
+        is_stored[rows] = True
+    return is_stored
+
+
+class _Chunks:
+    """Gathers fresh features into files of the store. What it holds is stored even if the run is being stopped."""
+
+    def __init__(self, entry: Entry | None) -> None:
+        self.entry = entry
+        self.parts: list[list[np.ndarray]] = []
+        self.since = time.monotonic()
+
+    def append(self, ids: np.ndarray, arrays: Sequence[np.ndarray]) -> None:
+        if self.entry is None:
+            return
+        self.parts.append([ids, *arrays])
+        size = len(self.parts) * sum(array.nbytes for array in arrays)
+        if size > _CHUNK_BYTES or time.monotonic() - self.since > _CHUNK_SECONDS:
+            self._store()
+
+    def _store(self) -> None:
+        parts, self.parts, self.since = self.parts, [], time.monotonic()
+        if self.entry is not None and parts:
+            ids, *arrays = (np.concatenate(column) for column in zip(*parts, strict=True))
+            # As bytes, because NumPy's files cannot name bfloat16.
+            self.entry.add({"ids": ids} | {str(number): array.view(np.uint8) for number, array in enumerate(arrays)})
+
+    def __enter__(self) -> "_Chunks":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._store()

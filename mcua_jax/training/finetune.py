@@ -1,4 +1,4 @@
-"""Stage 1: every fold's copy of a backbone trains in the same step.
+"""The step and the batches of fine-tuning, in which every fold's copy of a backbone trains at once.
 
 A batch takes equally many patches from each fold's images, and a fold trains on all of it but its own share. So
 the patches are cropped once for all folds and, with fixed statistics, go through the frozen part once too.
@@ -19,21 +19,22 @@ from mcua_jax import devices
 from mcua_jax.config import Config, Finetune
 from mcua_jax.data.augment import PATCH_VARIANTS, training_patch
 from mcua_jax.kernels.batching import map_folds
-from mcua_jax.models.backbone import RANDOM
 from mcua_jax.models.branch import BranchModel
 from mcua_jax.models.graph import Tree, Variables, updated_batch_stats
-from mcua_jax.training import storage
+from mcua_jax.models.losses import example_losses
 from mcua_jax.training.batches import DeviceRows, class_weights, shuffled, to_devices
-from mcua_jax.training.job import FINETUNING, Job
-from mcua_jax.training.loop import Plan, Task, optimise
-from mcua_jax.training.optimiser import TrainState, cross_entropy, gradient_step, start_training, step_count
-from mcua_jax.training.storage import Backbones
+from mcua_jax.training.loop import Plan
+from mcua_jax.training.optimiser import TrainState, gradient_step, start_training, step_count
 
 T = TypeVar("T")
 
 
 class PatchBatch(NamedTuple):
-    """`picks` says which of the patches each fold trains on, and `example_weights` how much each counts."""
+    """`picks` says which of the patches each fold trains on, and `example_weights` how much each counts.
+
+    `key_numbers` gives each patch, and then each fold, its place in the batch of all folds. So a fold that trains alone
+    meets the same augmentation. By default they are numbered as they come.
+    """
 
     frames: UInt8[Array | np.ndarray, "patch height width 3"]
     origins: Int[Array | np.ndarray, "patch 2"]
@@ -41,28 +42,7 @@ class PatchBatch(NamedTuple):
     labels: Int[Array | np.ndarray, " patch"]
     picks: Int[Array | np.ndarray, "fold pick"]
     example_weights: Float[Array | np.ndarray, "fold pick"]
-
-
-def finetune(job: Job, initial: Variables) -> Backbones:
-    """Every fold's backbone, trained from `initial` or restored."""
-    config, model, backbone = job.config, job.model, job.model.backbone.module
-    if not storage.backbone_path(job.run, job.name).exists():
-        shared, per_fold = model.backbone.split(initial, backbone.shared_by_folds(config.finetune.frozen_norm))
-        if backbone.is_frozen:
-            by_fold = _repeated(per_fold, config.folds)
-        else:
-            task = Task(job.run, f"{job.name}/finetune", "finetune", model.branch.architecture)
-            if model.branch.weights == RANDOM and backbone.frozen_blocks and task.is_of_format_1():
-                # Its frozen blocks were never stored, and the same seed now draws others.
-                job.discard("finetune")
-                devices.wait_for_hosts()
-            labels, folds = job.images.labels, job.images.folds
-            key = job.key_for(FINETUNING)
-            plan = plan_finetuning(config, model, shared, per_fold, job.frames, labels, folds, key, range(config.folds))
-            by_fold = optimise(task, plan).variables
-        storage.save_backbones(job.run, job.name, Backbones(shared, by_fold))
-        job.discard("finetune")
-    return storage.restore_backbones(job.run, model)
+    key_numbers: Int[Array | np.ndarray, " patch+fold"] | None = None
 
 
 def finetune_step(
@@ -94,7 +74,8 @@ def finetune_step(
     def cut(frame: Array, origin: Array, variant: Array, key: PRNGKeyArray) -> Array:
         return training_patch(frame / 255, origin, variant, key, model.branch.patch, model.augmentation)
 
-    keys = jax.random.split(jax.random.fold_in(key, step), len(batch.frames) + len(batch.picks))
+    numbers = np.arange(len(batch.frames) + len(batch.picks)) if batch.key_numbers is None else batch.key_numbers
+    keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(jax.random.fold_in(key, step), numbers)
     patch_keys, dropout_keys = keys[: len(batch.frames)], keys[len(batch.frames) :]
     to_cut = devices.shard_batch((batch.frames, batch.origins, batch.variants, patch_keys), mesh)
     patches = jax.vmap(cut)(*to_cut)
@@ -121,10 +102,10 @@ def finetune_step(
             backbone = model.backbone.bind(Variables(params, batch_stats))
             backbone.train(expects_gradient=True)
             logits = backbone.classify(backbone.run_trained(x, dropout_key))
-            losses = cross_entropy(logits, labels, settings.label_smoothing)
+            losses = example_losses(settings, logits, labels)
             return (example_weights * losses).mean(), updated_batch_stats(backbone, batch_stats)
 
-        return gradient_step(settings, state, loss_fn)
+        return gradient_step(settings, state, loss_fn, dropout_key)
 
     return map_folds(update_fold, (state, batch.picks, batch.example_weights, dropout_keys), model)
 
@@ -165,6 +146,7 @@ def plan_finetuning(
     classes = model.feature_spec.classes
     training_labels = (labels[(folds >= 0) & (folds != fold)] for fold in trained_folds)
     fold_class_weights = np.stack([class_weights(y, classes, config.balance_classes) for y in training_labels])
+    key_numbers = np.concatenate([used, len(share_of_patch) + np.array(trained_folds)])
     seed = tuple(jax.random.key_data(key).tolist())
 
     def batch_at(step: int) -> PatchBatch:
@@ -176,7 +158,8 @@ def plan_finetuning(
             drawn.append([share[rows], places, variants])
         images, places, variants = np.concatenate(drawn, axis=1)[:, used]
         example_weights = share_weights * np.take_along_axis(fold_class_weights, labels[images][picks], axis=1)
-        return PatchBatch(frames.take(images), origins[places], variants, labels[images], picks, example_weights)
+        patches = frames.take(images), origins[places], variants, labels[images]
+        return PatchBatch(*patches, picks, example_weights, key_numbers)
 
     shared = to_devices(shared, model.dtype)
     jitted_step = jax.jit(
@@ -189,9 +172,17 @@ def plan_finetuning(
     def advance(state: TrainState, step: int) -> tuple[TrainState, Array]:
         return jitted_step(model, settings, state, shared, batch_at(step), key, step, devices.mesh())
 
+    first_state = for_each_fold(start_training(settings, initial), len(trained_folds))
+
+    def program() -> str:
+        state = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=devices.replicated()), first_state
+        )
+        return jitted_step.lower(model, settings, state, shared, batch_at(0), key, 0, devices.mesh()).as_text()
+
     assert settings.steps is not None
-    return Plan(_repeated(start_training(settings, initial), len(trained_folds)), advance, settings.steps)
+    return Plan(first_state, advance, settings.steps, program)
 
 
-def _repeated(tree: T, folds: int) -> T:
+def for_each_fold(tree: T, folds: int) -> T:
     return jax.tree.map(lambda x: np.stack([x] * folds), tree)

@@ -28,11 +28,15 @@ _MEMORY_SETTINGS = {"finetune": "finetune.batch_size or branches.trained_blocks"
 
 
 class Plan(NamedTuple):
-    """The first state, and `advance(state, step)`. Resuming is exact if that depends on nothing else."""
+    """The first state, and `advance(state, step)`. Resuming is exact if that depends on nothing else.
+
+    `program` gives the text of the lowered step.
+    """
 
     state: TrainState
     advance: Callable[[TrainState, int], tuple[TrainState, Float[Array, "*fold"]]]
     steps: int
+    program: Callable[[], str] = str
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,9 @@
 """Stage 3: one fold's patch head and context networks, fitted to the features of its backbone."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -15,67 +11,17 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from mcua_jax import devices
 from mcua_jax.config import Context
 from mcua_jax.models.branch import with_patch_logits
-from mcua_jax.models.context import ContextNetwork, Features
-from mcua_jax.models.graph import Graph, Tree, Variables, updated_batch_stats
+from mcua_jax.models.context import ContextNetwork
+from mcua_jax.models.graph import Graph, Tree, Variables
 from mcua_jax.models.layers import Standardise
+from mcua_jax.models.losses import FeatureBatch, network_loss
 from mcua_jax.training import checkpoints, storage
-from mcua_jax.training.batches import class_weights, shuffled
-from mcua_jax.training.features import FeatureTable, Pairs, pairs, training_views
-from mcua_jax.training.job import MEMBERS, Job, training_images
+from mcua_jax.training.job import MEMBERS
 from mcua_jax.training.loop import Plan, Task, optimise
-from mcua_jax.training.optimiser import TrainState, cross_entropy, gradient_step, start_training, step_count
-from mcua_jax.training.probe import Pooled, fit_probe, mean_and_std
+from mcua_jax.training.optimiser import DEFAULT_OPTIMISER, TrainState, gradient_step, start_training, step_count
+from mcua_jax.training.probe import fit_probe
 from mcua_jax.training.storage import FoldMembers
-
-_SAMPLE_VALUES = 2**27  # what the probe and the normaliser may hold in memory at once
-_READ_ROWS = 64
-
-
-class FeatureBatch(NamedTuple):
-    features: Features
-    labels: Int[Array | np.ndarray, " image"]
-    example_weights: Float[Array | np.ndarray, " image"]
-
-
-@dataclass(frozen=True)
-class TrainingSet:
-    """One fold's training images. Nothing else of the table, and no other label, is read."""
-
-    job: Job
-    table: FeatureTable
-    fold: int
-
-    @cached_property
-    def images(self) -> Int[np.ndarray, " image"]:
-        return training_images(self.job.images, self.fold)
-
-    @cached_property
-    def rows(self) -> Pairs:
-        return pairs(self.images, training_views(self.job.config.context))
-
-    @cached_property
-    def class_weights(self) -> Float[np.ndarray, " class"]:
-        job = self.job
-        return class_weights(job.images.labels[self.images], len(job.run.classes), job.config.balance_classes)
-
-    def batch(self, rows: Pairs) -> FeatureBatch:
-        labels = self.job.images.labels[rows[:, 0]]
-        return FeatureBatch(self.table.take(rows), labels, self.class_weights[labels])
-
-    @cached_property
-    def sample(self) -> tuple[Pooled, Int[np.ndarray, " row"]]:
-        """Pooled features and labels of all rows or, in a large set, of as many as fit in memory."""
-        spec = self.job.model.feature_spec
-        room = max(_SAMPLE_VALUES // (spec.patches * spec.features), 1)
-        order = np.random.default_rng(self.job.config.seed).permutation(len(self.rows))
-        rows = self.rows[np.sort(order[:room])]
-        chunks = np.array_split(rows, len(rows) // _READ_ROWS + 1)
-        pooled = np.concatenate([self.table.read(chunk).pooled.astype(np.float32) for chunk in chunks])
-        return pooled, self.job.images.labels[rows[:, 0]]
-
-    @cached_property
-    def mean_and_std(self) -> tuple[Float[np.ndarray, " feature"], Float[np.ndarray, " feature"]]:
-        return mean_and_std(self.sample[0])
+from mcua_jax.training.training_set import TrainingSet
 
 
 def fit_members(data: TrainingSet, finetuned_head: Tree) -> FoldMembers:
@@ -91,17 +37,28 @@ def fit_members(data: TrainingSet, finetuned_head: Tree) -> FoldMembers:
     for number in range(len(model.networks)):
         path = storage.network_path(run, job.name, fold, number)
         if not path.exists():
-            checkpoints.save(path, checkpoints.by_name(train_network(data, head, number)))
+            state = train_network(data, head, number)
+            state_path = storage.optimiser_path(run, job.name, fold, number)
+            if job.config.context.optimiser != DEFAULT_OPTIMISER and not state_path.exists():
+                checkpoints.save(state_path, checkpoints.by_name(state.opt_state))
+            checkpoints.save(path, checkpoints.by_name(state.variables))
         variables, draws = storage.restore_network(run, model, fold, number)
         members.variables.append(variables)
         members.draws.append(draws)
     return members
 
 
-def train_network(data: TrainingSet, head: Tree, number: int, replica: int = 0) -> Variables:
+def step_settings(data: TrainingSet) -> Context:
+    """Only a schedule reads the step count, and leaving it out lets uneven folds share a compiled step."""
+    settings = data.job.config.context
+    reads_steps = settings.schedule == "cosine" or settings.optimiser != DEFAULT_OPTIMISER
+    return replace(settings, steps=step_count(settings, len(data.rows)) if reads_steps else None)
+
+
+def train_network(data: TrainingSet, head: Tree, number: int, replica: int = 0) -> TrainState:
     """Trains the branch's context network of this number. Each `replica` starts from another seed."""
     job = data.job
-    graph, settings = job.model.networks[number], job.config.context
+    graph, settings = job.model.networks[number], step_settings(data)
     key = job.key_for(MEMBERS, data.fold, number, replica)
     init_key, dropout_key = jax.random.split(key)
     network = graph.init(init_key)
@@ -109,22 +66,18 @@ def train_network(data: TrainingSet, head: Tree, number: int, replica: int = 0) 
         if isinstance(layer, Standardise):
             layer.mean[...], layer.std[...] = data.mean_and_std
 
-    steps = step_count(settings, len(data.rows))
-    # Only a schedule reads the step count, and leaving it out lets uneven folds share a compiled step.
-    settings = replace(settings, steps=steps if settings.schedule == "cosine" else None)
     seed = tuple(jax.random.key_data(key).tolist())
     head = devices.replicate(head)
     jitted_step = jitted_context_step()
 
     def advance(state: TrainState, step: int) -> tuple[TrainState, Array]:
-        rows = data.rows[shuffled(seed, len(data.rows), step, settings.batch_size)]
-        return jitted_step(graph, settings, state, head, data.batch(rows), dropout_key, step, devices.mesh())
+        return jitted_step(graph, settings, state, head, data.batch_at(seed, step), dropout_key, step, devices.mesh())
 
     name = f"{job.name}/fold{data.fold}/context{number}" + (f"-seed{replica}" if replica else "")
     # On the host, so that no two of the donated arrays share a buffer.
     first_state = start_training(settings, jax.device_get(Variables.of(network)))
-    state = optimise(Task(job.run, name, "context", settings.network), Plan(first_state, advance, steps))
-    return jax.device_get(state.variables)
+    plan = Plan(first_state, advance, step_count(job.config.context, len(data.rows)))
+    return jax.device_get(optimise(Task(job.run, name, "context", settings.network), plan))
 
 
 def jitted_context_step() -> Callable[..., tuple[TrainState, Array]]:
@@ -142,11 +95,13 @@ def context_step(
     step: Int[Array, ""] | int,
     mesh: Mesh | None = None,
 ) -> tuple[TrainState, Float[Array, ""]]:
-    """One update of a network's members, and their mean loss. They share no parameter, so their losses add.
+    """One update of a network's members, and their mean loss.
 
     `head` is the patch head. With a `mesh`, the images are divided over it.
 
+    >>> import numpy as np
     >>> import mcua_jax
+    >>> from mcua_jax.models import Features
     >>> model, settings = mcua_jax.init("demo", classes=3, image_size=(96, 64)), Context()
     >>> (graph,), head = model.branches["tiny"].networks, model.params["tiny"]["backbone"]["head"]
     >>> state = start_training(settings, Variables.of(graph.init(jax.random.key(0))))
@@ -156,15 +111,11 @@ def context_step(
     >>> loss.shape
     ()
     """
-    features = with_patch_logits(head, devices.shard_batch(batch.features, mesh))
+    batch = batch._replace(features=with_patch_logits(head, devices.shard_batch(batch.features, mesh)))
+    key = jax.random.fold_in(key, step)
 
     def loss_fn(params: Tree) -> tuple[Array, Tree]:
-        network = graph.bind(Variables(params, state.batch_stats))
-        network.train(expects_gradient=True)
-        logits = network(features, jax.random.fold_in(key, step))
-        losses = cross_entropy(logits, jnp.asarray(batch.labels), settings.label_smoothing)
-        loss = (batch.example_weights * losses.sum(axis=1)).mean()
-        return loss, updated_batch_stats(network, state.batch_stats)
+        return network_loss(graph, settings, Variables(params, state.batch_stats), batch, key)
 
-    new_state, loss = gradient_step(settings, state, loss_fn)
+    new_state, loss = gradient_step(settings, state, loss_fn, key)
     return new_state, loss / graph.module.member_count

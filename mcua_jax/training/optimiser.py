@@ -1,20 +1,33 @@
-"""The loss, the optimiser and one gradient step, shared by fine-tuning and the members."""
+"""Optimisers and one gradient step, shared by fine-tuning and the members."""
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.traverse_util import path_aware_map
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from mcua_jax.config import Finetune, Optimisation
 from mcua_jax.models.graph import Tree, Variables
+from mcua_jax.registry import Registry
 
+DEFAULT_OPTIMISER = Optimisation().optimiser
 _WARM_UP_SHARE = 0.1
+_OPTIMISER_STREAM = 2**31 - 1  # far from the small numbers that a network folds into the same key
+
+
+class Optimiser(Protocol):
+    def __call__(
+        self, learning_rate: float | optax.Schedule, settings: Optimisation, /
+    ) -> optax.GradientTransformation:
+        """If its `update` takes extra arguments, it gets `value`, `grad`, `value_fn` and a fresh `key`."""
+
+
+# Compiled steps know an optimiser by its name alone.
+OPTIMISERS: Registry[Optimiser] = Registry("optimiser", on_change=jax.clear_caches)
 
 
 class TrainState(NamedTuple):
@@ -38,8 +51,13 @@ def step_count(settings: Optimisation, examples_per_epoch: float) -> int:
     return math.ceil(settings.epochs * examples_per_epoch / settings.batch_size)
 
 
-def make_optimiser(settings: Optimisation) -> optax.GradientTransformation:
-    """AdamW, which decays only parameters called `kernel`. The cosine schedule needs `settings.steps`.
+@OPTIMISERS.register(DEFAULT_OPTIMISER)
+def _adamw(learning_rate: float | optax.Schedule, settings: Optimisation) -> optax.GradientTransformation:
+    return optax.adamw(learning_rate, weight_decay=settings.weight_decay, mask=_kernels)
+
+
+def make_optimiser(settings: Optimisation) -> optax.GradientTransformationExtraArgs:
+    """The stage's optimiser, with its schedule and clipping. The cosine schedule needs `settings.steps`.
 
     >>> optimiser, params = make_optimiser(Optimisation(learning_rate=0.5)), {"bias": jnp.zeros(())}
     >>> updates, _ = optimiser.update({"bias": jnp.ones(())}, optimiser.init(params), params)
@@ -53,7 +71,7 @@ def make_optimiser(settings: Optimisation) -> optax.GradientTransformation:
         warm_up = math.ceil(_WARM_UP_SHARE * steps)
         learning_rate = optax.warmup_cosine_decay_schedule(peak / warm_up, peak, warm_up, steps)
     transforms = [optax.clip_by_global_norm(settings.clip_norm)] if settings.clip_norm else []
-    transforms.append(optax.adamw(learning_rate, weight_decay=settings.weight_decay, mask=_kernels))
+    transforms.append(OPTIMISERS[settings.optimiser](learning_rate, settings))
     if isinstance(settings, Finetune):
         transforms.append(optax.masked(optax.scale(settings.head_rate_factor), _patch_head))
     return optax.chain(*transforms)
@@ -73,37 +91,36 @@ def start_training(settings: Optimisation, variables: Variables) -> TrainState:
     >>> start_training(Optimisation(), Variables({"bias": np.ones(2)}, {})).params
     {'bias': array([1., 1.])}
     """
-    shapes = jax.eval_shape(make_optimiser(settings).init, variables.params)
-    # Adam starts from zeros, and making them on the host spares one small compilation for each shape.
-    opt_state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+    init = make_optimiser(settings).init
+    if settings.optimiser == DEFAULT_OPTIMISER:
+        # Adam starts from zeros, and making them on the host spares a compilation.
+        opt_state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(init, variables.params))
+    else:
+        opt_state = jax.tree.map(np.array, jax.jit(init)(variables.params))
     return TrainState(variables.params, variables.batch_stats, opt_state)
 
 
-def cross_entropy(
-    logits: Float[Array, "example *member class"], labels: Int[Array, " example"], smoothing: float
-) -> Float[Array, "example *member"]:
-    """`-sum t ln softmax(logits)`, where the targets `t` spread `smoothing` evenly over the classes.
-
-    >>> round(float(cross_entropy(jnp.zeros((1, 2)), jnp.array([0]), smoothing=0)[0]), 3)
-    0.693
-    """
-    targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), smoothing)
-    member_axes = range(1, logits.ndim - 1)
-    return optax.softmax_cross_entropy(logits, jnp.expand_dims(targets, member_axes))
-
-
 def gradient_step(
-    settings: Optimisation, state: TrainState, loss_fn: Callable[[Tree], tuple[Float[Array, ""], Tree]]
+    settings: Optimisation,
+    state: TrainState,
+    loss_fn: Callable[[Tree], tuple[Float[Array, ""], Tree]],
+    key: PRNGKeyArray,
 ) -> tuple[TrainState, Float[Array, ""]]:
-    """One update. `loss_fn` maps the parameters to the loss and the new batch statistics.
+    """One update. `loss_fn` maps the parameters to the loss and the new batch statistics, and has drawn from `key`.
 
     >>> settings = Optimisation(learning_rate=0.5)
     >>> state = start_training(settings, Variables({"bias": jnp.ones(())}, {}))
-    >>> state, loss = gradient_step(settings, state, lambda params: (params["bias"] ** 2, {}))
+    >>> state, loss = gradient_step(settings, state, lambda params: (params["bias"] ** 2, {}), jax.random.key(0))
     >>> float(loss), round(float(state.params["bias"]), 3)
     (1.0, 0.5)
     """
     (loss, new_batch_stats), grads = jax.value_and_grad(loss_fn, has_aux=True)(state.params)
-    updates, opt_state = make_optimiser(settings).update(grads, state.opt_state, state.params)
+    extra_args = {
+        "value": loss,
+        "grad": grads,
+        "value_fn": lambda params: loss_fn(params)[0],
+        "key": jax.random.fold_in(key, _OPTIMISER_STREAM),
+    }
+    updates, opt_state = make_optimiser(settings).update(grads, state.opt_state, state.params, **extra_args)
     params: Tree = optax.apply_updates(state.params, updates)
     return TrainState(params, new_batch_stats, opt_state), loss

@@ -1,79 +1,86 @@
-"""Stage 4: each sampler's draws for one fold's context networks."""
+"""Stage 4: a sampler's draws for one fold's context networks."""
 
+import traceback
+from collections.abc import Iterator
 from functools import cache
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Int
+import optax
+from jaxtyping import PRNGKeyArray
 
 from mcua_jax import devices
-from mcua_jax.bayes.samplers import SAMPLERS, Trained
-from mcua_jax.errors import UserError
+from mcua_jax.bayes.samplers import configured
+from mcua_jax.bayes.trained import Trained
+from mcua_jax.errors import SamplerFailed, UserError
 from mcua_jax.models.branch import with_patch_logits
-from mcua_jax.models.context import Features
-from mcua_jax.models.graph import Graph, Tree, Variables
-from mcua_jax.models.head import Hidden, TrunkAndHead
+from mcua_jax.models.context import Draws
+from mcua_jax.models.graph import Variables
+from mcua_jax.models.losses import FeatureBatch
+from mcua_jax.registry import PLUGINS
+from mcua_jax.run import Run
 from mcua_jax.training import checkpoints, storage
-from mcua_jax.training.batches import padded
 from mcua_jax.training.checks import check_draws
-from mcua_jax.training.features import pairs
-from mcua_jax.training.members import TrainingSet, train_network
+from mcua_jax.training.extraction import ImagesNeeded
+from mcua_jax.training.members import step_settings, train_network
+from mcua_jax.training.optimiser import make_optimiser
 from mcua_jax.training.storage import FoldMembers
+from mcua_jax.training.training_set import TrainingSet
 
 
-def draw_from_posterior(data: TrainingSet, members: FoldMembers) -> FoldMembers:
-    """The members with the draws of every sampler in the config, drawn or restored."""
-    job, gate = data.job, data.job.config.gate
-    key = jax.random.key(job.config.seed)
+def draw_from_posterior(data: TrainingSet, members: FoldMembers, sampler: str, into: Run) -> FoldMembers:
+    """The members with this sampler's draws alone. They are kept in the checkpoints of `into`, or found there."""
+    job = data.job
     all_draws = []
     for number, stored_draws in enumerate(members.draws):
-        trained = _as_trained(data, members, number)
-        draws = dict(stored_draws)
-        for sampler in gate.samplers:
-            if sampler in draws:
-                continue
-            path = storage.draws_path(job.run, job.name, data.fold, number, sampler)
-            if not path.exists():
-                drawn = SAMPLERS[sampler](trained, gate.samples, key)
-                check_draws(sampler, drawn, trained.graph)
-                checkpoints.save(path, checkpoints.by_name(drawn))
-            draws[sampler] = storage.restore_draws(job.run, job.model, data.fold, number, sampler)
-        all_draws.append(draws)
+        if sampler in stored_draws:
+            all_draws.append({sampler: stored_draws[sampler]})
+            continue
+        path = storage.draws_path(into, job.name, data.fold, number, sampler)
+        if not path.exists():
+            checkpoints.save(path, checkpoints.by_name(_draw(data, members, number, sampler)))
+        all_draws.append({sampler: storage.restore_draws(into, job.model, data.fold, number, sampler)})
     return members._replace(draws=all_draws)
 
 
-def _as_trained(data: TrainingSet, members: FoldMembers, number: int) -> Trained:
-    model, variables = data.job.model, members.variables[number]
-    graph = model.networks[number]
+def _draw(data: TrainingSet, members: FoldMembers, number: int, sampler: str) -> Draws:
+    config = data.job.config
+    trained = as_trained(data, members, number)
+    try:
+        draws = configured(config, sampler)(trained, jax.random.key(config.context_seed))
+    except ImagesNeeded:
+        raise
+    except UserError as error:
+        raise SamplerFailed(f"The sampler {sampler} failed: {error}") from error
+    except Exception as error:
+        plugin = PLUGINS.get(("sampler", config.method_of(sampler)))
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if plugin and frame.filename == plugin.file
+        ]
+        where = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise SamplerFailed(f"The sampler {sampler} failed{where}, with {cause}") from error
+    check_draws(sampler, draws, trained.graph)
+    return draws
 
-    @cache
-    def hidden() -> tuple[Hidden, Int[Array, " image"]]:
-        return _hidden(data, graph, variables, members.head)
+
+def as_trained(data: TrainingSet, members: FoldMembers, number: int) -> Trained:
+    job, variables, settings = data.job, members.variables[number], step_settings(data)
+    head = devices.replicate(members.head)
+    add_logits = jax.jit(with_patch_logits, out_shardings=devices.replicated())
+
+    def batches(key: PRNGKeyArray | None = None) -> Iterator[FeatureBatch]:
+        return (batch._replace(features=add_logits(head, batch.features)) for batch in data.batches(key))
 
     @cache
     def retrain(seed: int) -> Variables:
-        return train_network(data, members.head, number, seed) if seed else variables
+        return train_network(data, members.head, number, seed).variables if seed else variables
 
-    return Trained(graph, variables, model.member_numbers[number], hidden, retrain)
+    def opt_state() -> optax.OptState:
+        path = storage.optimiser_path(job.run, job.name, data.fold, number)
+        if not path.exists():
+            return train_network(data, members.head, number).opt_state
+        names = checkpoints.names_in(jax.eval_shape(make_optimiser(settings).init, variables.params))
+        return jax.tree.map(checkpoints.load(path).get, names)
 
-
-def _hidden(data: TrainingSet, graph: Graph, variables: Variables, head: Tree) -> tuple[Hidden, Int[Array, " image"]]:
-    """The trunk's result for the plain view of every training image, and their labels."""
-    if not isinstance(graph.module, TrunkAndHead):
-        raise UserError("A sampler called `hidden()`, but this context network has no trunk. Change gate.samplers.")
-    rows = pairs(data.images, views=np.arange(1))
-    size = data.job.config.context.batch_size
-    run_trunk = jax.jit(_run_trunk, static_argnames="graph", out_shardings=devices.replicated())
-    variables, head = devices.replicate((variables, head))
-    parts = []
-    for start in range(0, len(rows), size):
-        features = data.table.take(padded(rows[start : start + size], size))
-        parts.append(jax.device_get(run_trunk(graph, variables, head, features)))
-    hidden = jax.tree.map(lambda *arrays: jnp.asarray(np.concatenate(arrays)[: len(rows)]), *parts)
-    return hidden, jnp.asarray(data.job.images.labels[data.images])
-
-
-def _run_trunk(graph: Graph, variables: Variables, head: Tree, features: Features) -> Hidden:
-    features = with_patch_logits(head, devices.shard_batch(features, devices.mesh()))
-    return graph.bind(variables).trunk(features)
+    graph, numbers = job.model.networks[number], job.model.member_numbers[number]
+    return Trained(graph, variables, numbers, settings, len(data.images), batches, retrain, opt_state)

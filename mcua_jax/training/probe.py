@@ -10,8 +10,10 @@ from mcua_jax.models.graph import Tree
 Pooled = Float[np.ndarray, "row patch feature"]
 
 
-def mean_and_std(pooled: Pooled) -> tuple[Float[np.ndarray, " feature"], Float[np.ndarray, " feature"]]:
-    std = pooled.std(axis=(0, 1))
+def mean_and_std(
+    pooled: Pooled, more_variance: Float[np.ndarray, " feature"] | float = 0
+) -> tuple[Float[np.ndarray, " feature"], Float[np.ndarray, " feature"]]:
+    std = np.sqrt(pooled.var(axis=(0, 1)) + more_variance)
     # A feature that is all but constant in training must not dominate when a new image moves it.
     floor = 0.05 * np.median(std) + 1e-6
     return pooled.mean(axis=(0, 1)), np.maximum(std, floor)

@@ -1,39 +1,27 @@
 """Stage 5: from one fold's features to its logits. Training and prediction both score through `score_batch`."""
 
-import math
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from mcua_jax import devices
-from mcua_jax.kernels.batching import inference_batch_size
 from mcua_jax.models.backbone import patch_logits
 from mcua_jax.models.branch import BranchModel, member_logits
 from mcua_jax.models.context import Draws, Features
 from mcua_jax.models.graph import Graph, Tree, Variables
-from mcua_jax.progress import progress
 from mcua_jax.run import Logits
-from mcua_jax.training.batches import padded
-from mcua_jax.training.features import FeatureTable, pairs
-from mcua_jax.training.job import Job, scored_images
+from mcua_jax.training.job import scored_images
 from mcua_jax.training.storage import FoldMembers
+from mcua_jax.training.training_set import TrainingSet
 
 
-def score(job: Job, table: FeatureTable, fold: int, members: FoldMembers) -> Logits:
-    """The logits of the fold's `scored_images`."""
-    model, branch, views = job.model, job.model.branch, job.config.test_views
-    images = scored_images(job.images, fold)
-    size = inference_batch_size(model, branch.context_stride)
+def score(data: TrainingSet, members: FoldMembers, votes: bool) -> Logits:
+    """The logits of the fold's `scored_images`. `votes` adds the patch logits."""
+    job, views = data.job, data.job.config.test_views
     members = devices.replicate(members)
-    parts = []
-    for start in progress(range(0, len(images), size), f"{job.name}/scoring", math.ceil(len(images) / size)):
-        rows = pairs(padded(images[start : start + size], size), np.arange(views))
-        features = voting_features = table.take(rows)
-        if branch.vote_stride != branch.context_stride:
-            voting_features = devices.replicate(table.extractor(rows, branch.vote_stride))
-        parts.append(score_batch(model, members, views, features, voting_features))
+    images = scored_images(job.images, data.fold)
+    batches = data.table.scoring_batches(images, views, votes)
+    parts = [score_batch(job.model, members, views, batch.features, batch.voting_features) for batch in batches]
     return Logits.join(parts)[: len(images)]
 
 

@@ -4,9 +4,11 @@ BRANCH/backbone                the variables that folds share, and each fold's o
 BRANCH/foldN/head              the patch head that the fold's members read
 BRANCH/foldN/contextM          a context network's variables
 BRANCH/foldN/contextM.SAMPLER  its draws
+BRANCH/foldN/optimiserM        the last state of a user's optimiser, which a sampler may read
 """
 
 import json
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +17,7 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from mcua_jax import devices
 from mcua_jax.config import Branch
 from mcua_jax.errors import UserError
 from mcua_jax.files import write_json
@@ -36,6 +39,9 @@ class Backbones(NamedTuple):
 
     def of_fold(self, fold: int) -> Variables:
         return self.shared.merged(jax.tree.map(lambda x: x[fold], self.by_fold))
+
+    def only(self, folds: Sequence[int]) -> "Backbones":
+        return self._replace(by_fold=jax.tree.map(lambda x: x[np.array(folds)], self.by_fold))
 
     def head(self, fold: int) -> Tree:
         return jax.tree.map(lambda x: x[fold], self.by_fold.params["head"])
@@ -63,6 +69,20 @@ def network_path(run: Run, branch: str, fold: int, number: int) -> Path:
 
 def draws_path(run: Run, branch: str, fold: int, number: int, sampler: str) -> Path:
     return run.checkpoint(branch, f"fold{fold}/context{number}.{sampler}")
+
+
+def optimiser_path(run: Run, branch: str, fold: int, number: int) -> Path:
+    return run.checkpoint(branch, f"fold{fold}/optimiser{number}")
+
+
+def draws_paths(run: Run, sampler: str, branch: str = "*", fold: int | str = "*") -> list[Path]:
+    found = run.folder.glob(f"checkpoints/{branch}/fold{fold}/context*")
+    return sorted(path for path in found if path.name.partition(".")[2] == sampler)
+
+
+def remove_draws(run: Run, sampler: str, branch: str = "*", fold: int | str = "*") -> None:
+    for path in draws_paths(run, sampler, branch, fold) if devices.is_writer() else ():
+        shutil.rmtree(path)
 
 
 def save_spec(run: Run, branch: str, spec: Spec) -> None:
@@ -123,7 +143,7 @@ def restore_members(run: Run, model: BranchModel, fold: int, samplers: Sequence[
     for number in range(len(model.networks)):
         variables, draws = restore_network(run, model, fold, number)
         for sampler in samplers:
-            if sampler not in draws:
+            if sampler not in draws or draws_path(run, model.branch.name, fold, number, sampler).exists():
                 draws[sampler] = restore_draws(run, model, fold, number, sampler)
         members.variables.append(variables)
         members.draws.append({sampler: draws[sampler] for sampler in samplers})

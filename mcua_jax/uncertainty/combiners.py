@@ -1,5 +1,6 @@
 """Combiners: how much each member counts, and how unsure it must be to be left out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -7,24 +8,31 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Float, Int
 
+from mcua_jax.errors import Unscorable, UserError
 from mcua_jax.registry import Registry
-from mcua_jax.uncertainty.scores import Score, to_probabilities
+from mcua_jax.uncertainty.scores import FeatureScore, LogitScore, MemberScore, Score, to_probabilities
 
+Distances = Callable[[FeatureScore], Float[np.ndarray, "image member"]]
 _STACKING_ITERATIONS = 100
 
 
 @dataclass(frozen=True, eq=False)
 class Members:
-    """The members' sampled class probabilities for some images."""
+    """The members' sampled class probabilities for some images, and what else a `MemberScore` may read."""
 
     samples: Float[np.ndarray, "image member sample class"]
+    logits: Float[np.ndarray, "image member sample class"] | None = field(default=None, repr=False)
+    distances: Distances | None = field(default=None, repr=False)
     _scored: dict[Score, np.ndarray] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def from_logits(cls, logits: Float[np.ndarray, "image member sample class"]) -> "Members":
+    def from_logits(
+        cls, logits: Float[np.ndarray, "image member sample class"], distances: Distances | None = None
+    ) -> "Members":
+        logits = np.asarray(logits)
         if np.ndim(logits) != 4 or not np.isfinite(logits).all():
             raise ValueError("logits must be finite, with the axes [image, member, sample, class]")
-        return cls(to_probabilities(logits))
+        return cls(to_probabilities(logits), logits, distances)
 
     @cached_property
     def means(self) -> Float[np.ndarray, "image member class"]:
@@ -32,8 +40,24 @@ class Members:
 
     def uncertainty(self, score: Score) -> Float[np.ndarray, "image member"]:
         if score not in self._scored:
-            self._scored[score] = score(self.samples)
+            self._scored[score] = _checked(self._score(score), self.samples.shape[:2])
         return self._scored[score]
+
+    def _score(self, score: Score) -> Float[np.ndarray, "image member"]:
+        if isinstance(score, FeatureScore) and self.distances is not None:
+            return self.distances(score)
+        if isinstance(score, LogitScore) and self.logits is not None:
+            return score.of_logits(self.logits.astype(np.float64))
+        if isinstance(score, MemberScore):
+            raise Unscorable("The score reads logits or features, and these members were made without them.")
+        return score(self.samples)
+
+
+def _checked(uncertainty: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    uncertainty = np.asarray(uncertainty, np.float64)
+    if uncertainty.shape != shape or not np.isfinite(uncertainty).all():
+        raise UserError(f"A score must give one finite number for each set of samples, here of shape {shape}. Mend it.")
+    return uncertainty
 
 
 class Record(NamedTuple):
@@ -70,9 +94,12 @@ def as_one(members: Members, score: Score, weights: Float[np.ndarray, "#image me
     """
     member_weights = np.broadcast_to(weights, members.samples.shape[:2])
     member_weights = member_weights / member_weights.sum(axis=1, keepdims=True)
-    mixture = np.einsum("im,imsc->isc", member_weights, members.samples)
-    uncertainty = np.broadcast_to(score(mixture)[:, None], member_weights.shape)
-    return Ballot(member_weights, uncertainty)
+    if isinstance(score, MemberScore):
+        uncertainty = (member_weights * members.uncertainty(score)).sum(axis=1)
+    else:
+        mixture = np.einsum("im,imsc->isc", member_weights, members.samples)
+        uncertainty = _checked(score(mixture), mixture.shape[:1])
+    return Ballot(member_weights, np.broadcast_to(uncertainty[:, None], member_weights.shape))
 
 
 @COMBINERS.register("hard_gate")

@@ -1,0 +1,192 @@
+"""Several methods on the same images: each one's measures, and its paired differences from a baseline.
+
+Every measure is a function of a few sums over images. So a method is tallied once, by patient, and a thousand
+resamples of the patients are one matrix product.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import sparse
+
+from mcua_jax.data.dataset import number_patients
+from mcua_jax.errors import UserError
+from mcua_jax.evaluation import metrics as m
+from mcua_jax.evaluation.rule import Rule
+from mcua_jax.evaluation.scored import ScoredSet
+from mcua_jax.uncertainty.gate import Votes
+from mcua_jax.uncertainty.temperature import apply_temperature, cross_fit_temperature, fit_temperature
+
+SHARES = ("accuracy", "balanced_accuracy")
+MEASURES = (*SHARES, "aurc", "nll", "brier", "ece")
+COVERAGES = np.linspace(0.01, 1, 100)
+_RESAMPLES_AT_ONCE = 100
+Tally = dict[str, sparse.csr_array]  # each is [image, term] or, once summed, [patient, term]
+
+
+class Estimate(NamedTuple):
+    """The mean over seeds, its 95% interval over patients, and the sample standard deviation over seeds."""
+
+    value: float
+    interval: list[float] | None
+    seed_std: float | None = None
+
+
+class Outcome(NamedTuple):
+    """What one run gives under one rule."""
+
+    tally: Tally
+    risks: Float[np.ndarray, " coverage"]
+    probabilities: m.Probabilities
+    labels: m.Labels
+
+
+@dataclass(frozen=True)
+class Method:
+    """A row of the table: one rule over the runs of one recipe. `differences` are empty for the baseline."""
+
+    name: str
+    runs: list[str]
+    rule: Rule
+    measures: dict[str, Estimate]
+    differences: dict[str, Estimate]
+    risks: Float[np.ndarray, " coverage"]
+    reliability: Float[np.ndarray, "bin 3"]
+
+
+class Entrant(NamedTuple):
+    name: str
+    runs: list[str]
+    rule: Rule
+    seeds: list[Outcome]
+
+
+class Cohort:
+    """The images that every compared set must have, in any order and in any folds."""
+
+    def __init__(self, scored: ScoredSet) -> None:
+        self._first = scored.run.folder
+        self._identity = self._identify(scored)[0]
+        self.images = len(scored.images.labels)
+        self.patients = max(self._identity[-1]) + 1
+
+    @staticmethod
+    def _identify(scored: ScoredSet) -> tuple[tuple[list, ...], Int[np.ndarray, " image"]]:
+        images = scored.images
+        names = np.array(scored.run.classes)[images.labels]
+        order = np.lexsort((images.patients, names, images.digests))
+        patients = number_patients(images.patients[order])
+        return (images.digests[order].tolist(), names[order].tolist(), patients.tolist()), patients[np.argsort(order)]
+
+    def patients_of(self, scored: ScoredSet) -> Int[np.ndarray, " image"]:
+        identity, patients = self._identify(scored)
+        if identity != self._identity:
+            raise UserError(
+                f"{scored.run.folder} was scored on other images, labels or patients than {self._first}. "
+                "Compare runs of the same data, or pass a set that none of them has seen as --data."
+            )
+        return patients
+
+
+def outcome_of(scored: ScoredSet, rule: Rule, patients: Int[np.ndarray, " image"], calibrated: bool = False) -> Outcome:
+    """The probabilities are those with every member voting. `calibrated` scales them by a cross-fitted temperature."""
+    labels = scored.images.labels
+    votes, _ = scored.votes(rule)
+    probabilities = votes.decide(np.inf).probabilities
+    if calibrated and scored.held_out is None:
+        probabilities = apply_temperature(
+            probabilities, cross_fit_temperature(probabilities, labels, scored.images.folds)
+        )
+    elif calibrated and scored.held_out is not None:
+        held_out = scored.held_out.votes(rule)[0].decide(np.inf).probabilities
+        probabilities = apply_temperature(probabilities, fit_temperature(held_out, scored.held_out.images.labels))
+    by_patient = _one_hot(patients).T
+    tally = {name: by_patient @ terms for name, terms in _tally(votes, probabilities, labels).items()}
+    coverage, risk = (curve[0] for curve in _risk_coverage(_sums(tally, np.ones((1, by_patient.shape[0])))))
+    return Outcome(tally, risk[np.searchsorted(coverage, COVERAGES - 1e-9)], probabilities, labels)
+
+
+def _one_hot(columns: Int[np.ndarray, " image"], values: np.ndarray | float = 1.0) -> sparse.csr_array:
+    rows = np.arange(len(columns))
+    return sparse.csr_array((np.broadcast_to(values, rows.shape).astype(float), (rows, columns)))
+
+
+def _tally(votes: Votes, probabilities: m.Probabilities, labels: m.Labels) -> Tally:
+    right = probabilities.argmax(axis=1) == labels
+    first = np.zeros_like(labels)
+    # The voters change with the threshold, and so can an answer. Only each change is kept, which is sparse.
+    changes, before = [], np.zeros((2, len(labels)), np.int8)
+    for threshold in m.coverage_thresholds(votes.uncertainty):
+        answered, classes = votes.answers(threshold)
+        now = np.int8([answered, answered & (classes != labels)])
+        changes.append(sparse.csr_array(now - before))
+        before = now
+    by_threshold = sparse.vstack(changes, format="csr", dtype=float)
+    return {
+        "images": _one_hot(labels),
+        "right": _one_hot(labels, right),
+        "log_losses": _one_hot(first, m.log_losses(probabilities, labels)),
+        "squared_errors": _one_hot(first, m.squared_errors(probabilities, labels)),
+        "overconfidence": _one_hot(m.confidence_bins(probabilities), probabilities.max(axis=1) - right),
+        "newly_answered": by_threshold[0::2].T,
+        "newly_wrong": by_threshold[1::2].T,
+    }
+
+
+def _sums(tally: Tally, times: Float[np.ndarray, "resample patient"]) -> dict[str, Float[np.ndarray, "resample term"]]:
+    return {name: times @ terms for name, terms in tally.items()}
+
+
+def _risk_coverage(sums: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    answered, wrong = sums["newly_answered"].cumsum(axis=1), sums["newly_wrong"].cumsum(axis=1)
+    return answered / answered[:, -1:], wrong / np.maximum(answered, 1)
+
+
+def _measures(tally: Tally, times: Float[np.ndarray, "resample patient"]) -> Float[np.ndarray, "resample measure"]:
+    sums = _sums(tally, times)
+    images, right = sums["images"], sums["right"]
+    total = images.sum(axis=1)
+    coverage, risk = _risk_coverage(sums)
+    measures = {
+        "accuracy": right.sum(axis=1) / total,
+        "balanced_accuracy": (right / np.maximum(images, 1)).mean(axis=1, where=images > 0),
+        "aurc": (np.diff(coverage, prepend=0) * risk).sum(axis=1),
+        "nll": sums["log_losses"][:, 0] / total,
+        "brier": sums["squared_errors"][:, 0] / total,
+        "ece": np.abs(sums["overconfidence"]).sum(axis=1) / total,
+    }
+    return np.stack([measures[name] for name in MEASURES], axis=1)
+
+
+def _by_seed(entrants: Sequence[Entrant], patients: int) -> list[Float[np.ndarray, "seed 1+resample measure"]]:
+    """The measures on the patients as they are, and then on each resample, which all entrants share."""
+    draws = itertools.chain([np.ones(patients)], m.resamples(patients))
+    parts: list[list[np.ndarray]] = [[] for _ in entrants]
+    while some := list(itertools.islice(draws, _RESAMPLES_AT_ONCE)):
+        times = np.array(some, float)
+        for entrant, found in zip(entrants, parts, strict=True):
+            found.append(np.stack([_measures(outcome.tally, times) for outcome in entrant.seeds]))
+    return [np.concatenate(found, axis=1) for found in parts]
+
+
+def compare_entrants(entrants: Sequence[Entrant], patients: int, baseline: int = 0) -> list[Method]:
+    by_seed = _by_seed(entrants, patients)
+    baseline_means = by_seed[baseline].mean(axis=0)
+    methods = []
+    for number, (entrant, values) in enumerate(zip(entrants, by_seed, strict=True)):
+        measures, differences = {}, {}
+        for column, name in enumerate(MEASURES):
+            mean, *resampled = values[..., column].mean(axis=0).tolist()
+            seed_std = float(values[:, 0, column].std(ddof=1)) if len(values) > 1 else None
+            measures[name] = Estimate(mean, m.percentile_interval(resampled, patients, name in SHARES), seed_std)
+            if number != baseline:
+                difference, *resampled = (values[..., column].mean(axis=0) - baseline_means[:, column]).tolist()
+                differences[name] = Estimate(difference, m.percentile_interval(resampled, patients, is_share=False))
+        _, risks, probabilities, labels = zip(*entrant.seeds, strict=True)
+        reliability = m.reliability(np.concatenate(probabilities), np.concatenate(labels))
+        methods.append(Method(*entrant[:3], measures, differences, np.mean(risks, axis=0), reliability))
+    return methods

@@ -1,0 +1,88 @@
+"""Who may write to a run folder: the locks, and whether a command continues the run that is there."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from mcua_jax.config import Config
+from mcua_jax.errors import UserError
+from mcua_jax.plugins import changed_plugins, sampler_label
+from mcua_jax.presets import to_dict
+from mcua_jax.run import Run
+
+# These change how a run is computed and not its result, so a resumed run may set them anew.
+FREE_SETTINGS = ("cache_gb", "checkpoint_seconds")
+_NEW_FOLDER = "Choose a new --workdir, which reuses the cached stages that still hold"
+
+
+def earlier_run(folder: Path, config: Config) -> Run | None:
+    """The run that `folder` holds, or None if it is free. It must have this config, and the same plugins."""
+    if not (folder / "config.json").exists():
+        holds_files = folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*"))
+        # A job for another fold may have started the run meanwhile, and it writes the config first.
+        if holds_files and not (folder / "config.json").exists():
+            raise UserError(f"--workdir={folder} holds files that are not a run. Choose a new or empty folder.")
+        return None
+    run = Run.open(folder, finished=False)
+    fixed = _fixed_samplers(run)
+    old, new = (_fixed_fields(one, fixed) for one in (run.config, continuing(run, config)))
+    if changed := list(_differences(old, new)):
+        raise UserError(f"{folder} holds a run with another config ({changed[0]} differs). {_NEW_FOLDER}.")
+    free = {sampler_label(name) for name in run.config.gate.samplers if name not in fixed}
+    for label, plugin in changed_plugins(run).items():
+        if label not in free:
+            raise UserError(f"{plugin.file} has changed since {folder} was trained with its {label}. {_NEW_FOLDER}.")
+    return run
+
+
+def continuing(run: Run, config: Config) -> Config:
+    """The command that began a run of format 1 had no `fold_seed` to give."""
+    return replace(config, fold_seed=config.fold_seed or run.config.fold_seed) if run.first_format == 1 else config
+
+
+def _fixed_samplers(run: Run) -> list[str]:
+    """Those that may no longer change: the deciding one of a finished run, or any that an unfinished one has drawn."""
+    samplers = run.config.gate.samplers
+    if run.is_finished:
+        return [samplers[0]]
+    return [name for name in samplers if any(run.folder.glob(f"checkpoints/*/fold*/context*.{name}"))]
+
+
+def _fixed_fields(config: Config, samplers: list[str]) -> dict[str, Any]:
+    fields = {name: value for name, value in to_dict(config).items() if name not in FREE_SETTINGS}
+    fields["gate"]["samplers"] = config.gate.samplers[0]
+    fields["samplers"] = {name: config.samplers.get(name, {}) for name in samplers}
+    return fields
+
+
+def _differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(old.get(key), new.get(key), (*path, str(key)))
+    elif old != new:
+        yield ".".join(path)
+
+
+@contextmanager
+def locked(folder: Path, folds: Iterable[int]) -> Iterator[None]:
+    """Claims these folds. The system releases a lock when its process dies, so a kill never blocks a resumption."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            for fold in folds:
+                stack.enter_context(filelock.FileLock(folder / f".lock{fold}").acquire(blocking=False))
+        except filelock.Timeout as error:
+            remedy = "Wait for it, or choose another --workdir"
+            raise UserError(f"{folder} is in use by another process. {remedy}.") from error
+        yield
+
+
+def starting(folder: Path) -> filelock.BaseFileLock:
+    """Jobs for different folds take turns to check and write the files that they share."""
+    return filelock.FileLock(folder / ".lock")
