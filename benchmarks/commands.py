@@ -2,7 +2,8 @@
 
     python benchmarks/commands.py [SOURCE [FOLDER_TO_KEEP]]
 
-Cold means an empty compilation cache; pretrained weights are downloaded beforehand or counted, as they happen to be.
+Cold means an empty cache folder, and warm one that has compiled programs but no stages. Pretrained weights are
+downloaded beforehand or counted, as they happen to be.
 """
 
 import json
@@ -58,6 +59,7 @@ def time_commands(data: str | None = None, keep: str | None = None) -> list[dict
         folder, rows = Path(scratch), []
         source, tiffs = data or write_training_images(folder / "images"), write_tiffs(folder / "tiffs")
         for seed, state in enumerate(("cold", "warm")):
+            measure("cache --clear", folder / "cache train", "cache", "--clear")
             run = f"--workdir={keep or folder}/image-seed{seed}"
             predict = "predict", run, f"--out={folder}/answers.csv"
             commands = {
@@ -68,7 +70,17 @@ def time_commands(data: str | None = None, keep: str | None = None) -> list[dict
                 f"predict {TIFFS}": (*predict, tiffs),
             }
             rows += [measure(f"{name}, {state}", folder / f"cache {name}", *args) for name, args in commands.items()]
-        return rows
+        other = f"{folder}/other"
+        follow_ups = {
+            "train, another context setting": (
+                *commands["train"],
+                f"--workdir={other}",
+                "--config.context.dropout=0.3",
+            ),
+            "sample": ("sample", run, "--sampler=sgld"),
+            "compare": ("compare", f"--out={folder}/tables", run.removeprefix("--workdir="), other),
+        }
+        return rows + [measure(name, folder / "cache train", *args) for name, args in follow_ups.items()]
 
 
 if __name__ == "__main__":

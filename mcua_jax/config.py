@@ -1,5 +1,6 @@
 """Every setting of a run, frozen and validated. docs/configuration.md explains each one."""
 
+from collections.abc import Collection
 from dataclasses import field, replace
 from typing import Annotated, Literal
 
@@ -143,6 +144,14 @@ class Config:
     @property
     def reads_bags(self) -> bool:
         return self.branches[0].reads_bags
+
+    @property
+    def sampler_settings(self) -> dict[str, dict[str, JsonValue]]:
+        """Of each of the gate's samplers, in order."""
+        return {name: self.samplers.get(name, {}) for name in self.gate.samplers}
+
+    def without_samplers(self, names: Collection[str]) -> "Config":
+        return self.with_samplers({name: x for name, x in self.sampler_settings.items() if name not in names})
 
     def with_samplers(self, settings: dict[str, dict[str, JsonValue]]) -> "Config":
         """With exactly these samplers, in this order."""

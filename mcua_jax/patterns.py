@@ -7,6 +7,7 @@ from mcua_jax.registry import Registry
 from mcua_jax.tiling import Grid
 
 Tuples = tuple[tuple[int, ...], ...]
+WINDOW_CENTRE = 4  # the number of the middle patch of 3x3
 _MOVES = {"U": (-1, 0), "D": (1, 0), "L": (0, -1), "R": (0, 1)}
 
 

@@ -1,5 +1,7 @@
 """Which of a user's files a run was made with, so that it notices when one has changed."""
 
+import json
+
 from mcua_jax.config import Config
 from mcua_jax.progress import log
 from mcua_jax.registry import PLUGINS, Plugin
@@ -28,6 +30,11 @@ def digests_of(config: Config) -> dict[str, str]:
     return {label: plugin.digest for label, plugin in plugins_of(config).items()}
 
 
+def sampler_version(config: Config, name: str) -> str:
+    """Changes with the sampler's settings and with its file."""
+    return json.dumps([config.sampler_settings[name], digests_of(config).get(sampler_label(name))], sort_keys=True)
+
+
 def gate_digests(config: Config) -> dict[str, str]:
     """Those of the score and the combiner, which only a certified threshold depends on."""
     keys = ("score", config.gate.score), ("combiner", config.gate.combiner)
@@ -35,9 +42,10 @@ def gate_digests(config: Config) -> dict[str, str]:
 
 
 def changed_plugins(run: Run) -> dict[str, Plugin]:
-    """Those that are loaded from other text than the run was made with. Format 1 did not record it."""
-    loaded = plugins_of(run.config)
-    return {label: plugin for label, plugin in loaded.items() if run.plugins.get(label, plugin.digest) != plugin.digest}
+    """Those that are loaded from other text than the run was made with, or in place of a built-in part."""
+    changed = {label: one for label, one in plugins_of(run.config).items() if run.plugins.get(label) != one.digest}
+    # Format 1 did not record its plugins.
+    return {label: one for label, one in changed.items() if label in run.plugins or run.first_format > 1}
 
 
 def note_changed_plugins(run: Run) -> None:

@@ -3,10 +3,9 @@
 import hashlib
 import linecache
 import traceback
-from collections import UserDict
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from mcua_jax.errors import UserError
 
@@ -26,13 +25,13 @@ PLUGINS: dict[tuple[str, str], Plugin] = {}  # by kind and name
 _BUILT_IN: dict[tuple[str, str], object] = {}
 
 
-class Registry(UserDict[str, T]):
+class Registry(dict[str, T]):
     """A dictionary that fills through a decorator and explains a missing name.
 
     `on_change` is called when a name comes to stand for another part, as when a notebook's cell runs again.
     """
 
-    def __init__(self, kind: str = "part", on_change: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, kind: str, on_change: Callable[[], None] = lambda: None) -> None:
         super().__init__()
         self.kind = kind
         self.on_change = on_change
@@ -45,7 +44,7 @@ class Registry(UserDict[str, T]):
         return add
 
     def __setitem__(self, name: str, part: T) -> None:
-        self.data[name] = part
+        super().__setitem__(name, part)
         key = self.kind, name
         earlier = PLUGINS[key].part if key in PLUGINS else _BUILT_IN.get(key)
         if earlier is part:
@@ -62,8 +61,9 @@ class Registry(UserDict[str, T]):
         text = "".join(linecache.getlines(file))
         PLUGINS[key] = Plugin(part, file, hashlib.sha256(text.encode()).hexdigest()[:16])
 
-    def copy(self) -> dict[str, T]:  # type: ignore[override]
-        return dict(self.data)
+    def update(self, *parts: Any, **named_parts: T) -> None:  # type: ignore[override]
+        for name, part in dict(*parts, **named_parts).items():
+            self[name] = part
 
     def __missing__(self, name: str) -> T:
         raise UserError(
@@ -74,5 +74,5 @@ class Registry(UserDict[str, T]):
 
 def _calling_file() -> str:
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    callers = (frame for frame in frames if frame.f_globals.get("__name__") not in (__name__, "collections.abc"))
+    callers = (frame for frame in frames if frame.f_globals.get("__name__") != __name__)
     return next(callers).f_code.co_filename

@@ -186,6 +186,11 @@ class Run:
     def checkpoint(self, branch: str, name: str) -> Path:
         return self.folder / "checkpoints" / branch / name
 
+    def draws_paths(self, sampler: str, branch: str = "*", fold: int | str = "*") -> list[Path]:
+        """The checkpoints of a sampler's draws. Format 1 kept them inside those of the networks."""
+        found = self.folder.glob(f"checkpoints/{branch}/fold{fold}/context*")
+        return sorted(path for path in found if path.name.partition(".")[2] == sampler)
+
     @property
     def scratch(self) -> Path:
         """Work in progress, removed when training ends."""

@@ -27,7 +27,7 @@ from mcua_jax.progress import log
 _DEFAULT_GB = 20
 _DESCRIPTION = "description.txt"
 _ABANDONED_SECONDS = 3600
-DAMAGE = OSError, EOFError, ValueError, KeyError, NotImplementedError, zipfile.BadZipFile
+_DAMAGE = EOFError, ValueError, KeyError, NotImplementedError, zipfile.BadZipFile
 
 
 class StoredStage(NamedTuple):
@@ -37,7 +37,8 @@ class StoredStage(NamedTuple):
 
 
 def store_folder() -> Path:
-    return cache_folder() / "stages"
+    # MCUA_CACHE may name a folder of the user's, and this one is emptied without asking.
+    return cache_folder() / "mcua-stages"
 
 
 def limit_bytes() -> float:
@@ -101,10 +102,12 @@ class Entry:
             if not names:
                 os.utime(file)
             return found
-        except DAMAGE:
+        except _DAMAGE:
             with suppress(OSError):
                 file.unlink()
-            return None
+        except OSError:
+            pass
+        return None
 
 
 def _listed(folder: Path) -> list[Path]:

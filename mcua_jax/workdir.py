@@ -10,7 +10,7 @@ import filelock
 
 from mcua_jax.config import Config
 from mcua_jax.errors import UserError
-from mcua_jax.plugins import changed_plugins, sampler_label
+from mcua_jax.plugins import changed_plugins, plugins_of, sampler_label
 from mcua_jax.presets import to_dict
 from mcua_jax.run import Run
 
@@ -28,14 +28,17 @@ def earlier_run(folder: Path, config: Config) -> Run | None:
             raise UserError(f"--workdir={folder} holds files that are not a run. Choose a new or empty folder.")
         return None
     run = Run.open(folder, finished=False)
-    fixed = _fixed_samplers(run)
-    old, new = (_fixed_fields(one, fixed) for one in (run.config, continuing(run, config)))
+    # A sampler can be drawn again, unless a finished run's predictions rest on it.
+    free = run.config.gate.samplers[1 if run.is_finished else 0 :]
+    old, new = (_fixed_fields(one, run.is_finished) for one in (run.config, continuing(run, config)))
     if changed := list(_differences(old, new)):
         raise UserError(f"{folder} holds a run with another config ({changed[0]} differs). {_NEW_FOLDER}.")
-    free = {sampler_label(name) for name in run.config.gate.samplers if name not in fixed}
+    free_labels = set(map(sampler_label, free))
     for label, plugin in changed_plugins(run).items():
-        if label not in free:
+        if label not in free_labels:
             raise UserError(f"{plugin.file} has changed since {folder} was trained with its {label}. {_NEW_FOLDER}.")
+    if absent := sorted(run.plugins.keys() - plugins_of(run.config).keys() - free_labels):
+        raise UserError(f"{folder} was trained with a {absent[0]} of your own. Pass its file as --plugin.")
     return run
 
 
@@ -44,18 +47,11 @@ def continuing(run: Run, config: Config) -> Config:
     return replace(config, fold_seed=config.fold_seed or run.config.fold_seed) if run.first_format == 1 else config
 
 
-def _fixed_samplers(run: Run) -> list[str]:
-    """Those that may no longer change: the deciding one of a finished run, or any that an unfinished one has drawn."""
-    samplers = run.config.gate.samplers
-    if run.is_finished:
-        return [samplers[0]]
-    return [name for name in samplers if any(run.folder.glob(f"checkpoints/*/fold*/context*.{name}"))]
-
-
-def _fixed_fields(config: Config, samplers: list[str]) -> dict[str, Any]:
+def _fixed_fields(config: Config, is_finished: bool) -> dict[str, Any]:
+    deciding = config.gate.samplers[0]
     fields = {name: value for name, value in to_dict(config).items() if name not in FREE_SETTINGS}
-    fields["gate"]["samplers"] = config.gate.samplers[0]
-    fields["samplers"] = {name: config.samplers.get(name, {}) for name in samplers}
+    fields["gate"]["samplers"] = deciding
+    fields["samplers"] = {deciding: config.sampler_settings[deciding]} if is_finished else {}
     return fields
 
 

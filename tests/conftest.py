@@ -52,10 +52,9 @@ def store_on(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def registries():
     """What a test registers is gone after it."""
-    with ExitStack() as stack:
+    with mock.patch.dict(PLUGINS), ExitStack() as stack:
         for registry in (BACKBONES, CONTEXT_NETWORKS, LOSSES, OPTIMISERS, PATTERNS, SAMPLERS, SCORES, COMBINERS):
-            stack.enter_context(mock.patch.dict(registry.data))
-        stack.enter_context(mock.patch.dict(PLUGINS))
+            stack.enter_context(mock.patch.dict(registry))
         yield
 
 

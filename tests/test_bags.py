@@ -1,6 +1,8 @@
 """Features out, by `embed`, and features in, as bags of any length."""
 
+import shutil
 import tempfile
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -17,7 +19,7 @@ from mcua_jax.data import synthetic
 from mcua_jax.data.bag_rows import BagRows
 from mcua_jax.data.bags import Bag, read_bag
 from mcua_jax.pipelines.embed import patch_boxes
-from mcua_jax.run import Run
+from mcua_jax.run import Run, write_arrays
 
 CONFIG = tiny(
     folds=2,
@@ -79,6 +81,18 @@ def test_members_learn_from_the_neighbours_that_coords_give_and_every_command_wo
         mcua_jax.explain(run, folder / "0.h5", folder / "pictures")
     assert mcua_jax.sample(run, "laplace", data=folder / "from0.csv").metrics["rules"][-1]["accuracy"] > 0.9
     assert main(["audit", f"--data={folder}/from0.csv"]) == 0 and "No blank" in capsys.readouterr().out
+
+
+def test_runs_on_the_features_of_two_models_are_paired_by_file_name(on_bags, tmp_path):
+    other = replace(Run.open(on_bags.folder), folder=shutil.copytree(on_bags.folder, tmp_path / "other"))
+    images = other.images()
+    write_arrays(
+        other.folder / "images.npz", vars(replace(images, digests=images.digests + "x", paths="b/" + images.paths))
+    )
+    assert (
+        mcua_jax.compare([on_bags.folder, other.folder], samplers="mc_dropout").methods["other"].differences["nll"][0]
+        == 0
+    )
 
 
 @pytest.mark.slow
@@ -149,7 +163,8 @@ def test_embed_writes_the_models_features_and_a_folder_of_them_is_a_data_set(tra
     np.testing.assert_allclose(features, model.embed(model.params, model.prepare(paths))["tiny"], atol=1e-4)
     files = mcua_jax.embed(trained, images, tmp_path / "each", fold=1)
     np.testing.assert_array_equal(read_bag(files[7]).features, features[7])
-    assert mcua_jax.audit(tmp_path / "each").images == mcua_jax.audit(images).images
+    audit = mcua_jax.audit(tmp_path / "each")
+    assert audit.images == mcua_jax.audit(images).images and audit.leaks[0].startswith("24 scored files")
     with pytest.raises(UserError, match="several images"):
         read_bag(tmp_path / "all.h5")
     with pytest.raises(UserError, match="not an earlier output"):

@@ -45,18 +45,29 @@ def test_a_difference_is_paired_and_resampled_by_patient(tmp_path):
 def test_seeds_share_a_row_and_other_recipes_and_copies_do_not(tmp_path):
     seeds = [{"seed": 0}, {"seed": 1}, {"context.seed": 2}]
     runs = [made(tmp_path / f"plain-seed{n}", n, **changes) for n, changes in enumerate(seeds)]
-    runs += [made(tmp_path / "wide", **{"context.width": 99}), made(tmp_path / "copy")]
+    runs += [made(tmp_path / "wide", **{"context.width": 99}), made(tmp_path / "copy"), made(tmp_path / "rerun", 9)]
     methods = compare(runs, baseline="wide").methods
-    assert {name: len(method.runs) for name, method in methods.items()} == {"plain": 3, "wide": 1, "copy": 1}
+    assert {name: len(method.runs) for name, method in methods.items()} == {"plain": 3, "wide": 1, "rerun": 1}
     alone = [compare(run).methods[run.name].measures["brier"].value for run in runs[:3]]
     value, _, seed_std = methods["plain"].measures["brier"]
     assert (value, seed_std) == pytest.approx((np.mean(alone), np.std(alone, ddof=1)))
-    assert methods["copy"].differences["aurc"][:2] == (0, [0, 0]) and not methods["wide"].differences
+    assert methods["plain"].differences and not methods["wide"].differences
+
+
+def test_variants_of_a_sampler_are_told_apart_by_their_settings(tmp_path):
+    trials = [("cold", 0), ("cold", 1), ("hot", 0), ("hot", 1), ("hot", 2)]
+    runs = [
+        made(tmp_path / f"{name}{seed}", n, **{"seed": seed, "samplers.mc_dropout.heat": name})
+        for n, (name, seed) in enumerate(trials)
+    ]
+    seeds = {name: len(method.runs) for name, method in compare(runs).methods.items()}
+    assert seeds == {"mc_dropout (heat=cold)": 2, "mc_dropout (heat=hot)": 3}
 
 
 def test_the_order_of_the_images_does_not_matter(tmp_path):
     first = run_from_logits(tmp_path / "first", noisy_logits(LABELS), LABELS, FOLDS)
     second, order = replace(first, folder=tmp_path / "second"), np.random.default_rng(0).permutation(150)
+    second = replace(second, config=replace(second.config, name="other"))
     second.save_config()
     write_arrays(second.folder / "images.npz", vars(first.images()[order]))
     second.save_logits(CROSS_VALIDATION, first.logits(CROSS_VALIDATION)[order])

@@ -40,12 +40,11 @@ def test_four_devices_match_one_and_the_run_loads_on_one(one_device, manifest, t
     assert [float(row["p_sparse"]) for row in read_csv(tmp_path / "four.csv")] == pytest.approx(here, abs=1e-4)
 
 
-@pytest.mark.slow
-def test_two_hosts_match_one_and_write_once(one_device, manifest, tmp_path):
+def on_two_hosts(manifest, workdir):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    flags = ["train", *FLAGS, "--config.checkpoint_seconds=0", f"--data={manifest}", f"--workdir={tmp_path}"]
+    flags = ["train", *FLAGS, "--config.checkpoint_seconds=0", f"--data={manifest}", f"--workdir={workdir}"]
     options = {"cwd": ROOT, "text": True, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     options["env"] = os.environ | {"JAX_PLATFORMS": "cpu", "no_proxy": "127.0.0.1"}
     hosts = [subprocess.Popen([sys.executable, "-c", HOST, address, str(n), *flags], **options) for n in range(2)]
@@ -55,6 +54,14 @@ def test_two_hosts_match_one_and_write_once(one_device, manifest, tmp_path):
         for host in hosts:
             host.kill()
     assert [host.returncode for host in hosts] == [0, 0], outputs
+    return outputs
+
+
+@pytest.mark.slow
+def test_two_hosts_match_one_and_write_once_and_share_the_first_ones_cache(one_device, manifest, tmp_path, store_on):
+    outputs = on_two_hosts(manifest, tmp_path)
     assert "2 x cpu" in outputs[0] and ["Report:" in output for output in outputs] == [True, False]
     assert len(list(tmp_path.glob("tensorboard/tiny/finetune/*"))) == 1
     np.testing.assert_allclose(held_out_logits(tmp_path), held_out_logits(one_device), atol=2e-3)
+    assert "backbone of fold 2 comes from the cache" in on_two_hosts(manifest, tmp_path / "again")[0]
+    np.testing.assert_array_equal(held_out_logits(tmp_path / "again"), held_out_logits(tmp_path))

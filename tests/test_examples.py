@@ -120,7 +120,7 @@ def test_an_example_fits_on_a_screen(name):
 
 
 def test_an_evidential_head_learns_and_is_gated_by_its_vacuity(manifest, tmp_path, registries):
-    changes = TINY | {"context.steps": 60, "branches.members": [{"name": "whole"}]}
+    changes = TINY | {"context.steps": 200, "context.learning_rate": 0.01, "branches.members": [{"name": "whole"}]}
     metrics = mcua_jax.train(
         mcua_jax.load_config(ROOT / "examples/evidential_head.py", changes), manifest, tmp_path
     ).metrics

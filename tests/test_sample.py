@@ -125,6 +125,31 @@ def test_a_run_is_not_continued_with_an_edited_loss(run_copy, manifest, tmp_path
         train(tiny(context__loss="mine"), manifest, run_copy)
 
 
+def test_a_plugin_in_place_of_a_built_in_part_is_noticed(run_copy, manifest):
+    SAMPLERS["mc_dropout"] = lambda trained, count, key, **settings: Draws()
+    with pytest.raises(UserError, match=r"test_sample\.py has changed .* sampler mc_dropout"):
+        train(tiny(), manifest, run_copy)
+
+
+def test_a_fold_that_drew_an_earlier_version_of_a_sampler_draws_again(manifest, tmp_path):
+    config = tiny(gate__samplers="noisy")
+    plugin(tmp_path)
+    train(config, manifest, tmp_path / "run", fold=0)
+    plugin(tmp_path, "10")
+    train(config, manifest, tmp_path / "run")
+    spread = held_out_logits(tmp_path / "run", "noisy").std(2).mean((1, 2))
+    assert spread.min() > 5
+
+
+def test_an_optimiser_is_tried_before_training_and_may_hold_a_key(manifest, tmp_path):
+    OPTIMISERS["mine"] = optax.lion
+    with pytest.raises(UserError, match=r"(?s)optimiser mine fails.*learning_rate, settings"):
+        train(tiny(context__optimiser="mine"), manifest, tmp_path)
+    OPTIMISERS["mine"] = lambda learning_rate, settings: optax.noisy_sgd(learning_rate, key=jax.random.key(0))
+    train(tiny(context__optimiser="mine"), manifest, tmp_path, fold=0)
+    assert (tmp_path / "checkpoints/tiny/fold0/optimiser0").exists()
+
+
 def test_a_sampler_gets_the_loss_and_the_batches_of_training(manifest, tmp_path):
     dataset, found = open_source(manifest), []
 

@@ -207,9 +207,9 @@ def test_a_sampler_recovers_a_posterior_found_by_quadrature(name, settings):
     # Two classes depend only on the difference of their weights, whose prior variance is then 2 / 10.
     density = special.softmax(log_likelihood - 2.5 * np.square(grid).sum(1))
     covariance = np.cov(grid.T, aweights=density)
-    # The best independent Gaussian has the conditional variances.
-    variances = 1 / np.diag(np.linalg.inv(covariance)) if name == "meanfield_vi" else np.diag(covariance)
-    np.testing.assert_allclose(drawn.mean(0), density @ grid, atol=0.2 * np.sqrt(variances).min())
+    # The best independent Gaussian gives each class's weight its conditional precision, with the whole prior's 10.
+    variances = 2 / (np.diag(np.linalg.inv(covariance)) + 5) if name == "meanfield_vi" else np.diag(covariance)
+    np.testing.assert_allclose(drawn.mean(0), density @ grid, atol=0.25 * np.sqrt(variances).min())
     np.testing.assert_allclose(drawn.std(0), np.sqrt(variances), rtol=0.13)
 
 

@@ -6,6 +6,7 @@ import threading
 from dataclasses import replace
 
 import numpy as np
+import optax
 import pytest
 from helpers import held_out_logits, tiny
 
@@ -15,6 +16,7 @@ from mcua_jax.data.sources import open_source
 from mcua_jax.models import LOSSES
 from mcua_jax.training import backbones
 from mcua_jax.training.extraction import Extractor
+from mcua_jax.training.optimiser import OPTIMISERS
 
 pytestmark = pytest.mark.usefixtures("store_on")
 MEGABYTE = {"x": np.zeros(10**6, np.uint8)}
@@ -66,6 +68,9 @@ def test_all_that_finetuning_depends_on_is_in_its_key(manifest, tmp_path, work, 
     assert work(tiny(**base), replace(dataset, examples=swapped), tmp_path / "pixels")[0] == 1
     LOSSES["mine"] = lambda logits, targets: 2 * LOSSES["cross_entropy"](logits, targets)
     assert work(tiny(**base), dataset, tmp_path / "loss")[0] == 1
+    for start in (0.1, 0.2):
+        OPTIMISERS["mine"] = lambda learning_rate, settings, start=start: optax.adagrad(learning_rate, start)
+        assert work(tiny(**base, finetune__optimiser="mine"), dataset, tmp_path / f"state {start}")[0] == 1
 
 
 def test_a_frozen_backbone_reads_only_the_added_images(manifest, tmp_path, work):

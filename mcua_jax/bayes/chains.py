@@ -146,7 +146,7 @@ def _vi_step(
 ) -> meanfield_vi.MFVIState:
     loss_key, noise_key = jax.random.split(jax.random.fold_in(key, step))
     log_density = partial(posterior.log_density, batch=batch, key=loss_key)
-    state, _ = meanfield_vi.step(noise_key, state, log_density, _vi_optimiser(learning_rate, steps), num_samples=1)
+    state, _ = meanfield_vi.step(noise_key, state, log_density, _vi_optimiser(learning_rate, steps), num_samples=4)
     return state
 
 
@@ -212,5 +212,6 @@ def run_nuts(
         state, info = nuts.step(key, state)
         return state, (state.position, info.is_divergent)
 
-    _, (positions, diverged) = jax.lax.scan(transition, state, jax.random.split(chain_key, count * spacing))
+    _, chain = jax.lax.scan(transition, state, jax.random.split(chain_key, count * spacing))
+    positions, diverged = chain
     return jax.vmap(weights_at)(positions[spacing - 1 :: spacing]), diverged.sum()

@@ -17,7 +17,7 @@ stand-in for a trained network of two members:
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, Protocol
 
 import jax
@@ -46,6 +46,7 @@ from mcua_jax.progress import log
 from mcua_jax.registry import Registry
 
 NEED_HEAD = ("laplace", "nuts")  # these work on the last layer of a `TrunkAndHead`
+_COMMON_SETTINGS = {"method": str, "samples": PositiveInt}
 _SETTING = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
 
 
@@ -70,25 +71,40 @@ def configured(config: Config, name: str) -> Callable[[Trained, PRNGKeyArray], D
     >>> configured(config, "few")(trained, key).dropout_keys.shape
     (3, 2, 2)
     """
-    sampler = SAMPLERS[config.method_of(name)]
-    parameters = list(inspect.signature(sampler, eval_str=True).parameters.values())[3:]
-    types = {one.name: Any if one.annotation is one.empty else one.annotation for one in parameters}
-    types |= {"method": str, "samples": PositiveInt}
-    given = config.samplers.get(name, {})
-    if required := [one.name for one in parameters if one.default is one.empty and one.name not in given]:
-        raise UserError(f"The sampler {name} needs --config.samplers.{name}.{required[0]}. Give it a value.")
+    sampler, given = SAMPLERS[config.method_of(name)], config.samplers.get(name, {})
+    types, others_type = _setting_types(name, sampler, given)
     settings = {}
     for field, value in given.items():
-        flag = f"--config.samplers.{name}.{field}"
-        if field not in types:
+        flag, kind = f"--config.samplers.{name}.{field}", types.get(field, others_type)
+        if kind is None:
             raise UserError(f"{flag} is not a setting of {config.method_of(name)}. It has: {', '.join(types)}.")
         try:
-            (settings[field],) = TypeAdapter(tuple[types[field]], config=_SETTING).validate_python([value])  # type: ignore[valid-type]
+            (settings[field],) = TypeAdapter(tuple[kind], config=_SETTING).validate_python([value])  # type: ignore[valid-type]
         except ValidationError as error:
             raise UserError(f"{flag} cannot be {value!r}: {error.errors()[0]['msg']}.") from error
     settings.pop("method", None)
     count = settings.pop("samples", config.gate.samples)
     return lambda trained, key: sampler(trained, count, key, **settings)
+
+
+def _setting_types(name: str, sampler: Sampler, given: Collection[str]) -> tuple[dict[str, Any], Any]:
+    """The types of the sampler's named settings, and that of any others, which is None unless it takes `**`."""
+    try:
+        signature = inspect.signature(sampler, eval_str=True)
+    except NameError:
+        signature = inspect.signature(sampler)
+    parameters = list(signature.parameters.values())
+    types = {}
+    for one in parameters[3:]:
+        if one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD):
+            continue
+        if one.name in _COMMON_SETTINGS:
+            raise UserError(f"The sampler {name} has an argument {one.name}, which all samplers reserve. Rename it.")
+        if one.default is one.empty and one.name not in given:
+            raise UserError(f"The sampler {name} needs --config.samplers.{name}.{one.name}. Give it a value.")
+        types[one.name] = Any if one.annotation is one.empty or isinstance(one.annotation, str) else one.annotation
+    takes_others = any(one.kind is one.VAR_KEYWORD for one in parameters)
+    return types | _COMMON_SETTINGS, Any if takes_others else None
 
 
 @SAMPLERS.register("mc_dropout")

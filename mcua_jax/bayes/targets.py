@@ -109,8 +109,9 @@ def target_of(trained: Trained, layers: Layers | None, prior_precision: float | 
     if layers == "last":
         rows = last_layer_rows(trained)
         gaussians = last_layer_gaussians(trained, rows, prior_precision)
-        modes = np.float32([gaussian.mean for gaussian in gaussians])
-        stds = np.float32([np.full(gaussian.mean.shape, gaussian.prior_precision**-0.5) for gaussian in gaussians])
+        modes = np.array([gaussian.mean for gaussian in gaussians], np.float32)
+        precisions = np.array([gaussian.prior_precision for gaussian in gaussians], np.float32)
+        stds = np.broadcast_to(precisions[:, None, None] ** -0.5, modes.shape)
         posterior = Posterior(LastLayerLoss(trained.settings), trained.images, as_last_layer(stds))
         return Target(posterior, as_last_layer(modes), partial(_minibatches, rows, batch_size))
 

@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from mcua_jax.data.dataset import Dataset, name_key
 from mcua_jax.data.duplicates import connected, duplicate_pairs
-from mcua_jax.data.leaks import find_leaks
+from mcua_jax.data.leaks import feature_leaks, find_leaks
 from mcua_jax.data.quality import is_blank
 from mcua_jax.data.scan import Scan, holds_bags
 from mcua_jax.errors import first_few
@@ -64,6 +64,6 @@ def audit_dataset(dataset: Dataset, sizes: Sequence[Size], scan: Scan) -> Audit:
         blank=[paths[row] for row in blank_rows],
         duplicates=[[paths[row] for row in rows] for rows in duplicate_rows],
         conflicts=[[paths[row] for row in rows] for rows in conflict_rows],
-        leaks=find_leaks(paths, patients, copies, dataset.test_side),
+        leaks=find_leaks(paths, patients, copies, dataset.test_side) + feature_leaks(dataset),
         copies=copies,
     )

@@ -12,15 +12,20 @@ from PIL import Image
 from scipy import spatial
 
 from mcua_jax.data.images import BAG_SUFFIXES, UnreadableImage
+from mcua_jax.patterns import WINDOW_CENTRE
 
-_CENTRE = 4
+SEEN_LABEL = "backbone_saw_label"  # an attribute of a file whose image the backbone was fine-tuned on
 _MAP_SIDE = 128
 _WINDOW = np.array([(x, y) for y in (-1, 0, 1) for x in (-1, 0, 1)])
 
 
 @dataclass(frozen=True, eq=False)
 class Bag:
-    """`coords` are each patch's x and y, in any unit."""
+    """`coords` are each patch's x and y, in any unit.
+
+    >>> Bag(np.zeros((3, 8)), coords=np.array([[0, 0], [256, 0], [0, 256]])).windows[0].tolist()
+    [-1, -1, -1, -1, 0, 1, -1, 2, -1]
+    """
 
     features: Float[np.ndarray, "patch feature"]
     coords: Float[np.ndarray, "patch 2"] | None = None
@@ -32,18 +37,14 @@ class Bag:
 
     @cached_property
     def windows(self) -> Int[np.ndarray, "patch 9"]:
-        """The numbers of the 3x3 patches around each one, row by row, with -1 where there is none.
-
-        >>> Bag(np.zeros((3, 8)), coords=np.array([[0, 0], [256, 0], [0, 256]])).windows[0].tolist()
-        [-1, -1, -1, -1, 0, 1, -1, 2, -1]
-        """
+        """The numbers of the 3x3 patches around each one, row by row, with -1 where there is none."""
         count = len(self.features)
         windows = np.full((count, len(_WINDOW)), -1, np.int32)
         if self.cells is not None:
             wanted = self.cells[:, None] + _WINDOW
             _, nearest = spatial.KDTree(self.cells).query(wanted, p=np.inf, distance_upper_bound=0.499)
             windows[nearest < count] = nearest[nearest < count]
-        windows[:, _CENTRE] = np.arange(count)
+        windows[:, WINDOW_CENTRE] = np.arange(count)
         return windows
 
     def digest(self) -> str:
@@ -102,6 +103,16 @@ def read_bag(source: object, width: int | None = None) -> Bag:
     if width not in (None, bag.features.shape[1]):
         raise UnreadableImage(f"it has {bag.features.shape[1]} features for each patch, and the others have {width}")
     return bag
+
+
+def has_seen_label(source: object) -> bool:
+    """Whether `embed` made this file with a backbone that had been fine-tuned on its image."""
+    if not isinstance(source, Path) or source.suffix.lower() not in (".h5", ".hdf5"):
+        return False
+    import h5py
+
+    with h5py.File(source, "r", locking=False) as file:
+        return bool(file.attrs.get(SEEN_LABEL))
 
 
 def _read_hdf5(path: Path) -> tuple[np.ndarray, np.ndarray | None]:

@@ -1,11 +1,13 @@
 """Ways in which images that are scored as unseen may have been seen."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from mcua_jax.data.dataset import name_key
+from mcua_jax.data.bags import has_seen_label
+from mcua_jax.data.dataset import Dataset, name_key
 from mcua_jax.data.duplicates import connected
 from mcua_jax.errors import UserError, first_few
 
@@ -27,6 +29,19 @@ def find_leaks(
     if repeated:
         leaks.append(f"{len(repeated)} scored images are copies of training images: {first_few(repeated)}.")
     return leaks
+
+
+def feature_leaks(dataset: Dataset) -> list[str]:
+    """A sentence if any feature file that will be scored comes from a backbone that has learnt its label."""
+    is_scored = dataset.test_side if dataset.test_side.any() else np.ones(len(dataset.examples), bool)
+    seen = [
+        example.path for example in itertools.compress(dataset.examples, is_scored) if has_seen_label(example.source)
+    ]
+    return (
+        [f"{len(seen)} scored files are from a backbone that was fine-tuned on them: {first_few(seen)}."]
+        if seen
+        else []
+    )
 
 
 def refuse_leaks(leaks: Sequence[str], allowed: bool, remedy: str | None = None) -> None:

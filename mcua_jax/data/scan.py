@@ -107,7 +107,7 @@ def scanned(examples: Sequence[Example], branches: Sequence[Branch] = (), folder
     """Frames go to nameless files in `folder`, which vanish with the process and so cannot go stale."""
     with ExitStack() as stack:
         keys = {framing(branch) for branch in branches}
-        files = {key: stack.enter_context(tempfile.TemporaryFile(dir=folder)) for key in keys}
+        files: dict[Framing, IO[bytes]] = {key: stack.enter_context(tempfile.TemporaryFile(dir=folder)) for key in keys}
         found, frames = _scan_bags(examples, files) if holds_bags(examples) else _scan_images(examples, files)
         digests, sketches, measures, thumbnails = zip(*found, strict=True)
         yield Scan(np.array(digests), np.stack(sketches), np.stack(measures), list(thumbnails), dict(frames))

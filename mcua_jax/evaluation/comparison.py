@@ -7,6 +7,7 @@ resamples of the patients are one matrix product.
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
@@ -66,30 +67,36 @@ class Entrant(NamedTuple):
 
 
 class Cohort:
-    """The images that every compared set must have, in any order and in any folds."""
+    """The images that every compared set must have, in any order and in any folds.
 
-    def __init__(self, scored: ScoredSet) -> None:
-        self._first = scored.run.folder
-        self._identity = self._identify(scored)[0]
-        self.images = len(scored.images.labels)
-        self.patients = max(self._identity[-1]) + 1
+    They are known by their pixels. Feature files from two models have only their names in common.
+    """
 
-    @staticmethod
-    def _identify(scored: ScoredSet) -> tuple[tuple[list, ...], Int[np.ndarray, " image"]]:
-        images = scored.images
-        names = np.array(scored.run.classes)[images.labels]
-        order = np.lexsort((images.patients, names, images.digests))
-        patients = number_patients(images.patients[order])
-        return (images.digests[order].tolist(), names[order].tolist(), patients.tolist()), patients[np.argsort(order)]
+    def __init__(self, first: ScoredSet) -> None:
+        self._first = first
+        self._patients = number_patients(first.images.patients)
+        self.images = len(self._patients)
+        self.patients = int(self._patients.max()) + 1
 
     def patients_of(self, scored: ScoredSet) -> Int[np.ndarray, " image"]:
-        identity, patients = self._identify(scored)
-        if identity != self._identity:
+        """The number of each image's patient, which is the same in every set."""
+        by_name = scored.run.config.reads_bags or self._first.run.config.reads_bags
+        (order, identity), (first_order, first_identity) = (_identify(one, by_name) for one in (scored, self._first))
+        if identity != first_identity:
             raise UserError(
-                f"{scored.run.folder} was scored on other images, labels or patients than {self._first}. "
+                f"{scored.run.folder} was scored on other images, labels or patients than {self._first.run.folder}. "
                 "Compare runs of the same data, or pass a set that none of them has seen as --data."
             )
-        return patients
+        return self._patients[first_order][np.argsort(order)]
+
+
+def _identify(scored: ScoredSet, by_name: bool) -> tuple[Int[np.ndarray, " image"], list[list]]:
+    """An order of the images that ignores their own, and what they are in that order."""
+    images = scored.images
+    ids = np.array([PurePosixPath(path).stem for path in images.paths]) if by_name else images.digests
+    classes = np.array(scored.run.classes)[images.labels]
+    order = np.lexsort((images.patients, classes, ids))
+    return order, [column.tolist() for column in (ids[order], classes[order], number_patients(images.patients[order]))]
 
 
 def outcome_of(scored: ScoredSet, rule: Rule, patients: Int[np.ndarray, " image"], calibrated: bool = False) -> Outcome:
@@ -122,7 +129,7 @@ def _tally(votes: Votes, probabilities: m.Probabilities, labels: m.Labels) -> Ta
     changes, before = [], np.zeros((2, len(labels)), np.int8)
     for threshold in m.coverage_thresholds(votes.uncertainty):
         answered, classes = votes.answers(threshold)
-        now = np.int8([answered, answered & (classes != labels)])
+        now = np.array([answered, answered & (classes != labels)], np.int8)
         changes.append(sparse.csr_array(now - before))
         before = now
     by_threshold = sparse.vstack(changes, format="csr", dtype=float)

@@ -97,7 +97,8 @@ def write_table(path: Path, methods: Sequence[Method], facts: dict[str, object])
     columns = [name + ending for name in MEASURES for ending in endings]
 
     def cells(estimate: Estimate | None) -> list[float | None]:
-        return [None] * 3 if estimate is None else [estimate.value, *(estimate.interval or [None, None])]
+        low, high = (estimate and estimate.interval) or (None, None)
+        return [None if estimate is None else estimate.value, low, high]
 
     def row(method: Method) -> Iterator[object]:
         yield from (method.name, ";".join(method.runs), len(method.runs), *method.rule)

@@ -15,9 +15,7 @@ from mcua_jax.models.context import CONTEXT_NETWORKS, ContextArchitecture, Featu
 from mcua_jax.models.head import Head, Hidden, TrunkAndHead, member_dense
 from mcua_jax.models.layers import Block, Standardise
 from mcua_jax.models.pretrained import IMAGENET
-from mcua_jax.patterns import Tuples
-
-_CENTRE = 4  # of a 3x3 window
+from mcua_jax.patterns import WINDOW_CENTRE, Tuples
 
 
 def distinct_shapes(tuples: Tuples) -> Tuples:
@@ -27,7 +25,7 @@ def distinct_shapes(tuples: Tuples) -> Tuples:
     ((3, 4), (1, 4))
     """
     shapes: dict[bytes, tuple[int, ...]] = {}
-    for places in sorted(tuples, key=lambda places: _CENTRE not in places):
+    for places in sorted(tuples, key=lambda places: WINDOW_CENTRE not in places):
         cells = np.stack(np.divmod(places, 3), axis=1)
         shapes.setdefault((cells - cells[0]).tobytes(), places)
     return tuple(shapes.values())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,8 +36,8 @@ class Features(NamedTuple):
     mask: Bool[Array, "*image patch"] | None = None
     windows: Int[Array, "*image patch 9"] | None = None
 
-    def mean(self) -> Float[Array, "*image feature"]:
-        """Each image's mean over its patches, in float32."""
+    def mean(self) -> Float[Any, "*image feature"]:
+        """Each image's mean over its patches, in float32. It stays on the host or the device, where it is."""
         pooled = self.pooled.astype(np.float32)
         return pooled.mean(axis=-2) if self.mask is None else pooled.mean(axis=-2, where=self.mask[..., None])
 

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 
 from mcua_jax import devices, kernels
 from mcua_jax.config import Branch
+from mcua_jax.data.bags import SEEN_LABEL
 from mcua_jax.data.dataset import Example
 from mcua_jax.data.images import Pixels, content_box, decode, to_frame
 from mcua_jax.data.memory import ImageBatch, as_sources, name_of
@@ -42,6 +43,7 @@ class _Embedded(NamedTuple):
     features: Float[np.ndarray, "patch feature"]
     coords: Int[np.ndarray, "patch 2"]
     patch_size: Size
+    is_seen: bool
 
 
 def embed(workdir: PathLike, inputs: ImageBatch, out: PathLike, fold: int = 0, branch: str | None = None) -> list[Path]:
@@ -111,12 +113,12 @@ def _embedded(run: Run, branch: Branch, fold: int, examples: Sequence[Example]) 
     trained = TrainedBranch(model, Backbones(to_devices(shared, model.dtype), devices.replicate(by_fold)), [])
     size, images = inference_batch_size(model, branch.context_stride), run.images()
     learnt_from = set() if model.backbone.module.is_frozen else set(images.digests[training_images(images, fold)])
-    seen = []
+    seen = set()
 
     def read(example: Example) -> tuple[str, Size, Pixels]:
         picture = decode(example.source)
         if learnt_from and digest_of(picture) in learnt_from:
-            seen.append(example.path)
+            seen.add(example.path)
         return example.path, picture.size, to_frame(picture, *framing(branch))
 
     def started() -> Iterator[tuple[Sequence[str], Sequence[Size], Any]]:
@@ -129,11 +131,11 @@ def _embedded(run: Run, branch: Branch, fold: int, examples: Sequence[Example]) 
 
     for paths, sizes, pooled in one_behind(started()):
         for path, picture_size, features in zip(paths, sizes, np.asarray(pooled, np.float32), strict=False):
-            yield _Embedded(path, features, *patch_boxes(model, picture_size))
+            yield _Embedded(path, features, *patch_boxes(model, picture_size), path in seen)
     if seen:
         log.warning(
             f"This backbone was fine-tuned on {len(seen)} of these images, so their features have seen their labels. "
-            "Any accuracy measured on them will be too high."
+            "Scoring them counts as a leak."
         )
 
 
@@ -157,6 +159,8 @@ def _write(path: Path, images: Iterable[_Embedded], attributes: dict[str, Any]) 
     with replacing(path) as scratch, h5py.File(scratch, "w", locking=False) as file:
         file.attrs.update(attributes)
         for number, image in enumerate(images):
+            if image.is_seen:
+                file.attrs[SEEN_LABEL] = True
             name = image.path.encode(errors="backslashreplace")
             arrays = {
                 "features": image.features,

@@ -20,7 +20,7 @@ from mcua_jax.models.context import Features
 from mcua_jax.plugins import note_changed_plugins
 from mcua_jax.run import MEMBER_AXIS, MODEL_AXIS, Logits, Run
 from mcua_jax.training import storage
-from mcua_jax.training.bag_table import whole_bag
+from mcua_jax.training.bag_table import bag_features
 from mcua_jax.training.batches import padded, to_devices
 from mcua_jax.training.extraction import extract_folds
 from mcua_jax.training.scoring import score_batch
@@ -66,7 +66,7 @@ class TrainedBranch:
         """
         branch = self.model.branch
         if branch.reads_bags:
-            features, voting_features = ([part] * len(self.folds) for part in whole_bag(*frames))
+            features, voting_features = ([part] * len(self.folds) for part in bag_features(*frames))
         else:
             features = voting_features = self.features(frames, views, branch.context_stride)
         if votes and branch.vote_stride != branch.context_stride:

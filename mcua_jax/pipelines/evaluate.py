@@ -101,7 +101,7 @@ def _comparison(scored: ScoredSet, rule: Rule, metrics: Metrics, others: Sequenc
     rows = []
     for one, method in zip(sets, compare_entrants(entrants, cohort.patients), strict=True):
         blocks = metrics if one is scored else headline_blocks(one.images, one.decide(method.rule))
-        row = {"run": one.run.folder.name, "split": one.data.split, "leaks": one.data.leaks}
+        row: Metrics = {"run": one.run.folder.name, "split": one.data.split, "leaks": one.data.leaks}
         row |= {name: blocks[name] for name in ("static", "selective")}
         for key, estimates in (("measures", method.measures), ("differences", method.differences)):
             row[key] = {name: {"value": value, "interval": bounds} for name, (value, bounds, _) in estimates.items()}

@@ -144,7 +144,7 @@ def patch_doubt(
 
 
 def _frames(prepared: Prepared, model: BranchModel) -> np.ndarray:
-    return prepared.frames[framing(model.branch)][None]
+    return np.array([prepared.frames[framing(model.branch)]])
 
 
 def _first_and_last_maps(

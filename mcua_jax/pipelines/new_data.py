@@ -7,7 +7,7 @@ import numpy as np
 from mcua_jax.data.dataset import Dataset
 from mcua_jax.data.duplicates import duplicate_pairs
 from mcua_jax.data.folds import TEST
-from mcua_jax.data.leaks import find_leaks, refuse_leaks
+from mcua_jax.data.leaks import feature_leaks, find_leaks, refuse_leaks
 from mcua_jax.data.scan import bag_width, holds_bags, note_other_shapes, read_sizes, scanned
 from mcua_jax.data.sources import Source, open_source
 from mcua_jax.errors import UserError
@@ -41,7 +41,9 @@ def score_unseen(run: Run, dataset: Dataset, allow_leaks: bool = False, remedy: 
         images = Images.of(dataset, run.classes, np.full(count, TEST), scan)
         both = held_out.images + images
         copies = duplicate_pairs(both.sketches, both.digests)
-        leaks = find_leaks(both.paths.tolist(), both.patients.tolist(), copies, both.folds == TEST)
+        leaks = find_leaks(both.paths.tolist(), both.patients.tolist(), copies, both.folds == TEST) + feature_leaks(
+            dataset
+        )
         refuse_leaks(leaks, allow_leaks, remedy)
         ensemble = Ensemble.load(run, run.config.gate.samplers)
         if run.config.reads_bags and (width := bag_width(dataset.examples)) != ensemble.bag_width:

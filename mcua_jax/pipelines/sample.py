@@ -48,7 +48,7 @@ def sample(
     changes = {f"samplers.{sampler}.{field}": value for field, value in (settings or {}).items()}
     alone = load_config(run.config, {"samplers": {}, "gate.samplers": [sampler]} | changes)
     configured(alone, sampler)
-    checked = alone.samplers.get(sampler, {})
+    checked = alone.sampler_settings[sampler]
     with locked(run.folder, range(run.config.folds)):
         run = Run.open(workdir)
         is_unchanged = is_drawn(run, sampler, checked)
@@ -58,7 +58,7 @@ def sample(
                 f"Add a variant as --sampler=NAME --config.samplers.NAME.method={alone.method_of(sampler)}."
             )
         # Format 1 has no separate draws, and some of its samplers have been corrected since.
-        if is_unchanged and (sampler == run.config.gate.samplers[0] or storage.draws_paths(run, sampler)):
+        if is_unchanged and (sampler == run.config.gate.samplers[0] or run.draws_paths(sampler)):
             log.info(f"The run already has {sampler} with these settings.")
         else:
             add_sampler(run, sampler, checked, data)
@@ -66,7 +66,7 @@ def sample(
 
 
 def _with_sampler(config: Config, name: str, settings: dict[str, Any]) -> Config:
-    return config.with_samplers({old: config.samplers.get(old, {}) for old in config.gate.samplers} | {name: settings})
+    return config.with_samplers(config.sampler_settings | {name: settings})
 
 
 def is_drawn(run: Run, name: str, settings: dict[str, Any]) -> bool:
@@ -141,14 +141,12 @@ def _training_images(run: Run, images: Images, data: Source | None) -> Iterator[
 
 def _commit(run: Run, updated: Run, staged: Run, name: str, sides: Mapping[str, Logits]) -> None:
     """The config names the sampler only while its draws and logits are whole, so a kill leaves a run that opens."""
-    others = [other for other in run.config.gate.samplers if other != name]
-    replace(
-        run, config=run.config.with_samplers({other: run.config.samplers.get(other, {}) for other in others})
-    ).save_config()
+    without = run.config.without_samplers([name])
+    replace(run, config=without).save_config()
     storage.remove_draws(run, name)
-    for path in storage.draws_paths(staged, name):
+    for path in staged.draws_paths(name):
         path.rename(run.folder / path.relative_to(staged.folder))
     for side, logits in sides.items():
-        stored = run.logits(side).of_samplers(others)
+        stored = run.logits(side).of_samplers(without.gate.samplers)
         run.save_logits(side, replace(stored, members=stored.members | logits.members))
     updated.save_config()

@@ -184,20 +184,19 @@ def _save_logits(run: Run, images: Images, by_branch: list[list[Logits]]) -> Non
         raise UserError(
             f"The sampler {deciding} must draw as many samples in every fold. Mend it, and use a new --workdir."
         )
-    kept = [name for name in run.config.gate.samplers if name in whole]
-    for name in set(run.config.gate.samplers) - set(kept):
+    config = run.config.without_samplers([name for name in run.config.gate.samplers if name not in whole])
+    for name in set(run.config.gate.samplers) - set(whole):
         storage.remove_draws(run, name)
-    config = run.config.with_samplers({name: run.config.samplers.get(name, {}) for name in kept})
     replace(run, config=config, plugins=digests_of(config)).save_config()
-    only_kept = [[logits.of_samplers(kept) for logits in by_fold] for by_fold in by_branch]
+    only_kept = [[logits.of_samplers(config.gate.samplers) for logits in by_fold] for by_fold in by_branch]
     for side, logits in by_side(images, only_kept).items():
         run.save_logits(side, logits)
 
 
 def _add_missing_samplers(folder: Path, config: Config, dataset: Dataset, failures: dict[str, str]) -> None:
     """Those that were added to the config, or mended, since the folds were trained."""
-    for name in config.gate.samplers[1:]:
-        run, settings = Run.open(folder), config.samplers.get(name, {})
+    for name, settings in list(config.sampler_settings.items())[1:]:
+        run = Run.open(folder)
         if name not in failures and not is_drawn(run, name, settings):
             try:
                 add_sampler(run, name, settings, dataset)

@@ -44,15 +44,15 @@ def _finetuned(job: Job, shared: Variables, initial: Variables) -> Variables:
     paths = {fold: job.scratch(f"backbone{fold}") for fold in job.folds}
     names = checkpoints.names_in(initial)
     found = {fold: jax.tree.map(checkpoints.load(path).get, names) for fold, path in paths.items() if path.exists()}
-    entries = _entries(job, shared, initial, plan_for) if len(found) < len(job.folds) and uses_store() else {}
+    entries = _entries(job, shared, plan_for) if len(found) < len(job.folds) else {}
     for fold in sorted(paths.keys() - found.keys()):
         if (stored := _read(entries.get(fold), initial)) is not None:
-            log.info(f"{job.name}: the backbone of fold {fold + 1} comes from the cache")
+            log.info(f"{job.name}: the backbone of fold {fold} comes from the cache")
             found[fold] = stored
 
     if missing := [fold for fold in job.folds if fold not in found]:
         part = "finetune" if len(missing) == job.config.folds else "-".join(map(str, ["finetune", *missing]))
-        trained = jax.device_get(optimise(_task(job, part), plan_for(missing)).variables)
+        trained = jax.device_get(optimise(_task(job, part, missing), plan_for(missing)).variables)
         for index, fold in enumerate(missing):
             found[fold] = jax.tree.map(itemgetter(index), trained)
             if fold in entries:
@@ -63,9 +63,9 @@ def _finetuned(job: Job, shared: Variables, initial: Variables) -> Variables:
     return jax.tree.map(lambda *arrays: np.stack(arrays), *(found[fold] for fold in job.folds))
 
 
-def _task(job: Job, part: str) -> Task:
+def _task(job: Job, part: str, folds: Sequence[int]) -> Task:
     branch = job.model.branch
-    task = Task(job.run, f"{job.name}/{part}", "finetune", branch.architecture)
+    task = Task(job.run, f"{job.name}/{part}", "finetune", branch.architecture, folds)
     if branch.weights == RANDOM and job.model.backbone.module.frozen_blocks and task.is_of_format_1():
         # Its frozen blocks were never stored, and the same seed now draws others.
         job.discard(part)
@@ -73,19 +73,22 @@ def _task(job: Job, part: str) -> Task:
     return task
 
 
-def _entries(
-    job: Job, shared: Variables, initial: Variables, plan_for: Callable[[Sequence[int]], Plan]
-) -> dict[int, Entry]:
+def _entries(job: Job, shared: Variables, plan_for: Callable[[Sequence[int]], Plan]) -> dict[int, Entry]:
     """A fold has the same key whether it trains alone or with the others."""
     config, branch, images = job.config, job.model.branch, job.images
-    if job.run.first_format == 1:
-        # It may resume from weights that no key describes.
+    # A run of format 1 may resume from weights that no key describes.
+    if job.run.first_format == 1 or not any(devices.any_host(uses_store())):
         return {}
     schedule = repr((finetuning_settings(config, job.model, images.folds), config.balance_classes))
     framing = repr((branch.keep_aspect, job.model.origins(branch.train_stride).tolist()))
     data = images.digests, images.labels, images.folds
     seed = jax.random.key_data(job.key_for(FINETUNING))
-    key = key_of(plan_for(range(config.folds)).program(), shared, initial, schedule, framing, data, seed)
+    plan = plan_for(range(config.folds))
+    first_state = jax.tree.map(itemgetter(0), plan.state)
+    key = key_of(plan.program(), shared, first_state, schedule, framing, data, seed)
+    # Every host makes the key, since that gathers a batch on all their devices.
+    if not devices.is_writer():
+        return {}
     description = f"{branch.architecture} ({branch.weights}) fine-tuned on {job.run.data.name}"
     return {fold: Entry(f"{key}-{fold}", f"{description}, fold {fold}") for fold in job.folds}
 

@@ -28,11 +28,11 @@ def pad_bags(bags: Sequence[Patches]) -> Features:
     return Features(pooled, mask=mask, windows=windows)  # type: ignore[arg-type]
 
 
-def whole_bag(bag: Bag) -> ScoringBatch:
-    """Alone in its batch, so that its padding depends on no other. Its one patch vote is that of its mean."""
+def bag_features(bag: Bag) -> tuple[Features, Features]:
+    """For the members and for the patch vote, which reads its mean. It is alone, so its padding depends on no other."""
     features = pad_bags([Patches.of(bag)])
     voting_features = Features(features.mean()[:, None])
-    return devices.replicate(ScoringBatch(features, voting_features))
+    return devices.replicate((features, voting_features))
 
 
 @dataclass(frozen=True)
@@ -59,5 +59,5 @@ class BagTable:
 
     def scoring_batches(self, images: Int[np.ndarray, " image"], views: int, votes: bool) -> Iterator[ScoringBatch]:
         for image in images:
-            batch = whole_bag(*self.bags.take(image[None]))
-            yield batch if votes else batch._replace(voting_features=None)
+            features, voting_features = bag_features(*self.bags.take(image[None]))
+            yield ScoringBatch(features, voting_features if votes else None)

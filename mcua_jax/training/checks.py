@@ -1,21 +1,24 @@
 """Checks of the parts that a user can plug in, made before their faults cost time or reach a result."""
 
+from dataclasses import replace
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from mcua_jax.bayes.samplers import NEED_HEAD, configured
-from mcua_jax.config import Config, Gate
+from mcua_jax.config import Config, Gate, Optimisation
 from mcua_jax.errors import SamplerFailed, UserError
 from mcua_jax.evaluation.rule import Rule
 from mcua_jax.models.branch import BranchModel
 from mcua_jax.models.context import CONTEXT_NETWORKS, Draws, Features, sample_logits
-from mcua_jax.models.graph import Graph
+from mcua_jax.models.graph import Graph, Variables
 from mcua_jax.models.head import TrunkAndHead
 from mcua_jax.models.losses import LOSSES
 from mcua_jax.training.checkpoints import by_name
-from mcua_jax.training.optimiser import OPTIMISERS
+from mcua_jax.training.optimiser import DEFAULT_OPTIMISER, OPTIMISERS, gradient_step, start_training
 from mcua_jax.uncertainty.scores import NEED_SAMPLES, have_spread
 
 _IMAGES = 2
@@ -32,11 +35,28 @@ def check_names(config: Config) -> None:
         configured(config, name)
     CONTEXT_NETWORKS[config.context.network]
     for stage in (config.finetune, config.context):
-        OPTIMISERS[stage.optimiser]
+        _check_optimiser(stage)
         rows = jax.ShapeDtypeStruct((2, 4, 3), jnp.float32)
         if jax.eval_shape(LOSSES[stage.loss], rows, rows).shape != (2, 4):
             raise UserError(f"The loss {stage.loss} must give one value for each row of logits. Sum only the classes.")
     Rule.of(config.gate)
+
+
+def _check_optimiser(stage: Optimisation) -> None:
+    """Traces one step of a user's optimiser."""
+    OPTIMISERS[stage.optimiser]
+    if stage.optimiser == DEFAULT_OPTIMISER:
+        return
+    stage = replace(stage, steps=stage.steps or 10)
+    variables = Variables({"head": {"kernel": np.ones((2, 2), np.float32)}}, {})
+    try:
+        step = partial(gradient_step, stage, loss_fn=lambda params: (params["head"]["kernel"].sum(), {}))
+        jax.eval_shape(step, start_training(stage, variables), key=jax.random.key(0))
+    except (TypeError, ValueError, AttributeError) as error:
+        raise UserError(
+            f"The optimiser {stage.optimiser} fails with {type(error).__name__}: {str(error).splitlines()[0]}\n"
+            "It must be a function from (learning_rate, settings) to an Optax transformation."
+        ) from error
 
 
 def check_network(config: Config, model: BranchModel) -> None:

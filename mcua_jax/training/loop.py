@@ -5,7 +5,7 @@ import shutil
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,12 +41,16 @@ class Plan(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """One optimisation of a run. `name` is its path among the logs, and `section` the part of the config for it."""
+    """One optimisation of a run. `name` is its path among the logs, and `section` the part of the config for it.
+
+    `folds` are those that train side by side in it, if any do.
+    """
 
     run: Run
     name: str
     section: str
     architecture: str
+    folds: Sequence[int] = ()
 
     @property
     def folder(self) -> Path:
@@ -130,8 +134,9 @@ def _loss_log(task: Task, start: int) -> Iterator[Callable[[int, np.ndarray], No
     with SummaryWriter(folder, purge_step=start or None, write_to_disk=devices.is_writer()) as writer:
 
         def record(step: int, losses: np.ndarray) -> None:
-            for fold, loss in enumerate(losses.reshape(-1)):
-                writer.add_scalar(f"{task.section}/loss" + (f"_fold{fold}" if losses.ndim else ""), loss, step)
+            endings = [f"_fold{fold}" for fold in task.folds] or [""]
+            for ending, loss in zip(endings, losses.reshape(-1), strict=True):
+                writer.add_scalar(f"{task.section}/loss{ending}", loss, step)
 
         yield record
 

@@ -52,7 +52,7 @@ def step_settings(data: TrainingSet) -> Context:
     """Only a schedule reads the step count, and leaving it out lets uneven folds share a compiled step."""
     settings = data.job.config.context
     reads_steps = settings.schedule == "cosine" or settings.optimiser != DEFAULT_OPTIMISER
-    return replace(settings, steps=step_count(settings, len(data.rows)) if reads_steps else None)
+    return replace(settings, steps=step_count(settings, data.epoch_length) if reads_steps else None)
 
 
 def train_network(data: TrainingSet, head: Tree, number: int, replica: int = 0) -> TrainState:
@@ -76,7 +76,7 @@ def train_network(data: TrainingSet, head: Tree, number: int, replica: int = 0) 
     name = f"{job.name}/fold{data.fold}/context{number}" + (f"-seed{replica}" if replica else "")
     # On the host, so that no two of the donated arrays share a buffer.
     first_state = start_training(settings, jax.device_get(Variables.of(network)))
-    plan = Plan(first_state, advance, step_count(job.config.context, len(data.rows)))
+    plan = Plan(first_state, advance, step_count(job.config.context, data.epoch_length))
     return jax.device_get(optimise(Task(job.run, name, "context", settings.network), plan))
 
 

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.traverse_util import path_aware_map
@@ -71,10 +72,30 @@ def make_optimiser(settings: Optimisation) -> optax.GradientTransformationExtraA
         warm_up = math.ceil(_WARM_UP_SHARE * steps)
         learning_rate = optax.warmup_cosine_decay_schedule(peak / warm_up, peak, warm_up, steps)
     transforms = [optax.clip_by_global_norm(settings.clip_norm)] if settings.clip_norm else []
-    transforms.append(OPTIMISERS[settings.optimiser](learning_rate, settings))
+    optimiser = OPTIMISERS[settings.optimiser](learning_rate, settings)
+    transforms.append(optimiser if settings.optimiser == DEFAULT_OPTIMISER else _holding_key_data(optimiser))
     if isinstance(settings, Finetune):
         transforms.append(optax.masked(optax.scale(settings.head_rate_factor), _patch_head))
     return optax.chain(*transforms)
+
+
+def _holding_key_data(optimiser: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """The same with any random key in its state held as plain numbers, which a checkpoint can store."""
+    inner = optax.with_extra_args_support(optimiser)
+
+    def is_key(leaf: Any) -> bool:
+        return jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
+
+    def unwrapped(state: optax.OptState) -> optax.OptState:
+        return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, state)
+
+    def update(grads: Any, state: optax.OptState, params: Any = None, **extra_args: Any) -> tuple[Any, optax.OptState]:
+        like = jax.eval_shape(inner.init, params)
+        state = jax.tree.map(lambda x, leaf: jax.random.wrap_key_data(leaf) if is_key(x) else leaf, like, state)
+        updates, state = inner.update(grads, state, params, **extra_args)
+        return updates, unwrapped(state)
+
+    return optax.GradientTransformationExtraArgs(lambda params: unwrapped(inner.init(params)), update)  # type: ignore[arg-type]
 
 
 def _kernels(params: Tree) -> Mapping:

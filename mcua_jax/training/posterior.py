@@ -45,8 +45,12 @@ def draw_from_posterior(data: TrainingSet, members: FoldMembers, sampler: str, i
 def _draw(data: TrainingSet, members: FoldMembers, number: int, sampler: str) -> Draws:
     config = data.job.config
     trained = as_trained(data, members, number)
+    key = jax.random.key(config.context_seed)
+    # Dropout masks are keyed on the seed, the member and the sample alone. Other noise must differ between networks.
+    if config.method_of(sampler) != "mc_dropout":
+        key = jax.random.fold_in(key, trained.members[0])
     try:
-        draws = configured(config, sampler)(trained, jax.random.key(config.context_seed))
+        draws = configured(config, sampler)(trained, key)
     except ImagesNeeded:
         raise
     except UserError as error:
@@ -75,6 +79,7 @@ def as_trained(data: TrainingSet, members: FoldMembers, number: int) -> Trained:
     def retrain(seed: int) -> Variables:
         return train_network(data, members.head, number, seed).variables if seed else variables
 
+    @cache
     def opt_state() -> optax.OptState:
         path = storage.optimiser_path(job.run, job.name, data.fold, number)
         if not path.exists():

@@ -3,6 +3,7 @@
 Each stage stores what it has finished, and a resumed run finds it again. Any other run finds the first two.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +16,10 @@ from mcua_jax import devices, kernels
 from mcua_jax.config import Config
 from mcua_jax.data.folds import TEST
 from mcua_jax.errors import SamplerFailed
+from mcua_jax.files import write_text
 from mcua_jax.models.branch import BranchModel
 from mcua_jax.models.graph import Variables
+from mcua_jax.plugins import sampler_version
 from mcua_jax.progress import log
 from mcua_jax.run import (
     CROSS_VALIDATION,
@@ -49,9 +52,10 @@ def train_branch(job: Job, initial: Variables, failures: dict[str, str]) -> list
     """
     deciding, *others = job.config.gate.samplers
     backbones = finetune(job, initial)
+    _forget_changed_samplers(job)
     unfinished = [fold for fold in job.folds if not _logits_file(job, fold).exists()]
     for data in training_sets(job, backbones, unfinished, votes=True):
-        log.info(f"{job.name}: members of fold {data.fold + 1} of {job.config.folds}")
+        log.info(f"{job.name}: members of fold {data.fold}")
         members = fit_members(data, backbones.head(job.folds.index(data.fold)))
         logits = _draw_and_score(data, members, deciding, job.run, votes=True)
         for sampler in (name for name in others if name not in failures):
@@ -71,10 +75,21 @@ def sample_branch(job: Job, sampler: str, into: Run) -> list[Logits]:
     backbones = storage.restore_backbones(job.run, job.model)
     by_fold = []
     for data in training_sets(job, backbones, job.folds, votes=False):
-        log.info(f"{job.name}: {sampler} for fold {data.fold + 1} of {job.config.folds}")
+        log.info(f"{job.name}: {sampler} for fold {data.fold}")
         members = storage.restore_members(job.run, job.model, data.fold, samplers=())
         by_fold.append(_draw_and_score(data, members, sampler, into))
     return by_fold
+
+
+def _forget_changed_samplers(job: Job) -> None:
+    """A fold notes which version of each sampler it draws, since another job or a later call may bring another."""
+    for fold, sampler in itertools.product(job.folds, job.config.gate.samplers) if devices.is_writer() else ():
+        note, version = job.run.scratch / f"{job.name}-fold{fold}-{sampler}.txt", sampler_version(job.config, sampler)
+        if note.exists() and note.read_text() != version:
+            _logits_file(job, fold).unlink(missing_ok=True)
+            storage.remove_draws(job.run, sampler, job.name, fold)
+        write_text(note, version)
+    devices.wait_for_hosts()
 
 
 def _draw_and_score(data: TrainingSet, members: FoldMembers, sampler: str, into: Run, votes: bool = False) -> Logits:

@@ -75,13 +75,8 @@ def optimiser_path(run: Run, branch: str, fold: int, number: int) -> Path:
     return run.checkpoint(branch, f"fold{fold}/optimiser{number}")
 
 
-def draws_paths(run: Run, sampler: str, branch: str = "*", fold: int | str = "*") -> list[Path]:
-    found = run.folder.glob(f"checkpoints/{branch}/fold{fold}/context*")
-    return sorted(path for path in found if path.name.partition(".")[2] == sampler)
-
-
 def remove_draws(run: Run, sampler: str, branch: str = "*", fold: int | str = "*") -> None:
-    for path in draws_paths(run, sampler, branch, fold) if devices.is_writer() else ():
+    for path in run.draws_paths(sampler, branch, fold) if devices.is_writer() else ():
         shutil.rmtree(path)
 
 

@@ -43,6 +43,11 @@ class TrainingSet:
         views = table.views(self.images) if isinstance(table, BagTable) else training_views(self.job.config.context)
         return pairs(self.images, views)
 
+    @property
+    def epoch_length(self) -> int:
+        """Every view of every image, or one part of every bag."""
+        return len(self.images if isinstance(self.table, BagTable) else self.rows)
+
     @cached_property
     def class_weights(self) -> Float[np.ndarray, " class"]:
         job = self.job
