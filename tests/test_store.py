@@ -4,6 +4,7 @@ import os
 import stat
 import threading
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import optax
@@ -12,6 +13,7 @@ from helpers import held_out_logits, tiny
 
 from mcua_jax import UserError, clear_cache, list_cache, predict, sample, store, train
 from mcua_jax.cli.main import main
+from mcua_jax.data.rows import DiskRows
 from mcua_jax.data.sources import open_source
 from mcua_jax.models import LOSSES
 from mcua_jax.training import backbones
@@ -83,6 +85,14 @@ def test_a_frozen_backbone_reads_only_the_added_images(manifest, tmp_path, work)
         file.write_bytes(content[:500] if number % 2 else content)
     assert work(config, dataset, tmp_path / "damaged") == (0, 36 * 3)
     np.testing.assert_array_equal(held_out_logits(tmp_path / "all"), held_out_logits(tmp_path / "damaged"))
+
+
+def test_a_stopped_extraction_keeps_what_it_has_done(manifest, tmp_path, work, monkeypatch):
+    config = tiny(branches__trained_blocks=0)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(DiskRows, "put", mock.Mock(side_effect=[None, KeyboardInterrupt]))
+        train(config, manifest, tmp_path)
+    assert work(config, manifest, tmp_path) == (0, 36 * 3 - 2 * 32)
 
 
 @pytest.mark.slow

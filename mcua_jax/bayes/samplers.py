@@ -16,15 +16,13 @@ stand-in for a trained network of two members:
 >>> trained, key = Trained(graph, train(0), range(2), settings, 5, batches, train, tuple), jax.random.key(0)
 """
 
-import inspect
-from collections.abc import Callable, Collection
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
-from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from mcua_jax.bayes.swag import draw_swag, sgd_iterates
 from mcua_jax.bayes.targets import (
@@ -37,8 +35,7 @@ from mcua_jax.bayes.targets import (
 )
 from mcua_jax.bayes.trained import HiddenBatch
 from mcua_jax.bayes.trained import Trained as Trained
-from mcua_jax.config import Config, Fraction
-from mcua_jax.errors import UserError
+from mcua_jax.config import Fraction
 from mcua_jax.models.context import Draws as Draws
 from mcua_jax.models.context import dropout_keys
 from mcua_jax.models.head import Hidden
@@ -46,8 +43,6 @@ from mcua_jax.progress import log
 from mcua_jax.registry import Registry
 
 NEED_HEAD = ("laplace", "nuts")  # these work on the last layer of a `TrunkAndHead`
-_COMMON_SETTINGS = {"method": str, "samples": PositiveInt}
-_SETTING = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
 
 
 class Sampler(Protocol):
@@ -59,52 +54,6 @@ class Sampler(Protocol):
 
 
 SAMPLERS: Registry[Sampler] = Registry("sampler")
-
-
-def configured(config: Config, name: str) -> Callable[[Trained, PRNGKeyArray], Draws]:
-    """The sampler with the config's settings for it, checked against its signature.
-
-    Two more settings hold for any sampler: `samples` replaces `gate.samples`, and `method` names the sampler itself.
-
-    >>> from mcua_jax import load_config
-    >>> config = load_config("demo", {"samplers.few.method": "mc_dropout", "samplers.few.samples": 3})
-    >>> configured(config, "few")(trained, key).dropout_keys.shape
-    (3, 2, 2)
-    """
-    sampler, given = SAMPLERS[config.method_of(name)], config.samplers.get(name, {})
-    types, others_type = _setting_types(name, sampler, given)
-    settings = {}
-    for field, value in given.items():
-        flag, kind = f"--config.samplers.{name}.{field}", types.get(field, others_type)
-        if kind is None:
-            raise UserError(f"{flag} is not a setting of {config.method_of(name)}. It has: {', '.join(types)}.")
-        try:
-            (settings[field],) = TypeAdapter(tuple[kind], config=_SETTING).validate_python([value])  # type: ignore[valid-type]
-        except ValidationError as error:
-            raise UserError(f"{flag} cannot be {value!r}: {error.errors()[0]['msg']}.") from error
-    settings.pop("method", None)
-    count = settings.pop("samples", config.gate.samples)
-    return lambda trained, key: sampler(trained, count, key, **settings)
-
-
-def _setting_types(name: str, sampler: Sampler, given: Collection[str]) -> tuple[dict[str, Any], Any]:
-    """The types of the sampler's named settings, and that of any others, which is None unless it takes `**`."""
-    try:
-        signature = inspect.signature(sampler, eval_str=True)
-    except NameError:
-        signature = inspect.signature(sampler)
-    parameters = list(signature.parameters.values())
-    types = {}
-    for one in parameters[3:]:
-        if one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD):
-            continue
-        if one.name in _COMMON_SETTINGS:
-            raise UserError(f"The sampler {name} has an argument {one.name}, which all samplers reserve. Rename it.")
-        if one.default is one.empty and one.name not in given:
-            raise UserError(f"The sampler {name} needs --config.samplers.{name}.{one.name}. Give it a value.")
-        types[one.name] = Any if one.annotation is one.empty or isinstance(one.annotation, str) else one.annotation
-    takes_others = any(one.kind is one.VAR_KEYWORD for one in parameters)
-    return types | _COMMON_SETTINGS, Any if takes_others else None
 
 
 @SAMPLERS.register("mc_dropout")
@@ -215,7 +164,7 @@ def sghmc(
     step_size: PositiveFloat = 0.5,
     temperature: NonNegativeFloat = 1.0,
     exploration: Fraction = 0.0,
-    friction: PositiveFloat = 1.0,
+    friction: PositiveFloat = 0.2,
 ) -> Draws:
     """Stochastic-gradient Hamiltonian Monte Carlo, in the same cycles as `sgld`.
 

@@ -1,18 +1,12 @@
-"""Each command's flags, the public function that it calls, and what it prints."""
+"""Each command's flags and help."""
 
-import sys
-from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from absl import flags
 
-import mcua_jax
-from mcua_jax.errors import UserError
-
-if TYPE_CHECKING:
-    from mcua_jax.evaluation.predictions import Prediction
-    from mcua_jax.pipelines.evaluate import Evaluation
+from mcua_jax.cli import actions
+from mcua_jax.cli.actions import Invocation
 
 
 class Flag(NamedTuple):
@@ -21,12 +15,6 @@ class Flag(NamedTuple):
     define: Callable[..., Any] = flags.DEFINE_string
     default: Any = None
     required: bool = False
-
-
-class Invocation(NamedTuple):
-    options: dict[str, Any]
-    inputs: list[str]
-    overrides: dict[str, str]
 
 
 class Command(NamedTuple):
@@ -43,140 +31,6 @@ class Command(NamedTuple):
     runs_models: Callable[[dict[str, Any]], bool] = lambda options: True
 
 
-def _train(call: Invocation) -> int:
-    options = call.options
-    if options.pop("multihost"):
-        import jax
-
-        try:
-            jax.distributed.initialize()
-        except ValueError as error:
-            raise UserError(f"--multihost found no Slurm job, MPI job or TPU pod ({error})") from error
-    from mcua_jax.pipelines.train import default_preset
-
-    config = mcua_jax.load_config(options.pop("config") or default_preset(options["data"] is not None), call.overrides)
-    if evaluation := mcua_jax.train(config, **options):
-        _print_evaluation(evaluation)
-        for name, cause in evaluation.failed_samplers.items():
-            print(
-                f"Warning: {cause}\nThe run has no {name}. Once it is mended, `mcua sample` adds it.", file=sys.stderr
-            )
-    elif options["fold"] is not None:
-        print(f"Fold {options['fold']} is trained. When all are, the same command without --fold finishes the run.")
-    return 0
-
-
-def _sample(call: Invocation) -> int:
-    name = call.options["sampler"]
-    prefix = f"samplers.{name}."
-    if others := [field for field in call.overrides if not field.startswith(prefix)]:
-        raise UserError(f"--config.{others[0]} cannot change in a finished run. This takes --config.{prefix}SETTING.")
-    settings = {field.removeprefix(prefix): value for field, value in call.overrides.items()}
-    evaluation = mcua_jax.sample(settings=settings, **call.options)
-    from mcua_jax.evaluation.wording import sampler_lines
-
-    print("\n".join(sampler_lines(evaluation.metrics)))
-    print(f"Report: {evaluation.report}\n`mcua compare` gives intervals and paired differences.")
-    return 0
-
-
-def _compare(call: Invocation) -> int:
-    comparison = mcua_jax.compare(call.inputs, **call.options)
-    print(f"{comparison}\n\nWrote {', '.join(file.name for file in comparison.files)} in {call.options['out']}")
-    return 0
-
-
-def _embed(call: Invocation) -> int:
-    files = mcua_jax.embed(inputs=call.inputs, **call.options)
-    print(f"Wrote {files[0]}" if len(files) == 1 else f"Wrote {len(files)} files in {call.options['out']}")
-    return 0
-
-
-def _cache(call: Invocation) -> int:
-    from mcua_jax import store
-
-    if call.options["clear"]:
-        print(f"Freed {mcua_jax.clear_cache() / 1e6:,.1f} MB.")
-    stages = mcua_jax.list_cache()
-    for stage in stages:
-        print(f"{stage.last_used:%Y-%m-%d %H:%M}  {stage.size / 1e6:>9,.1f} MB  {stage.description}")
-    total = sum(stage.size for stage in stages)
-    print(
-        f"{store.store_folder()} holds {total / 1e9:.2f} GB, of at most {store.limit_bytes() / 1e9:g} (MCUA_CACHE_GB)."
-    )
-    return 0
-
-
-def _evaluate(call: Invocation) -> int:
-    _print_evaluation(mcua_jax.evaluate(**call.options))
-    return 0
-
-
-def _print_evaluation(evaluation: "Evaluation") -> None:
-    from mcua_jax.evaluation.wording import headline
-
-    print("\n".join(headline(evaluation.metrics)))
-    print(f"Report: {evaluation.report}")
-
-
-def _tally(results: Iterable["Prediction"]) -> str:
-    counts = Counter(result.prediction or f"referred ({result.referral.partition(':')[0]})" for result in results)
-    return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "none"
-
-
-def _predict(call: Invocation) -> int:
-    results = mcua_jax.predict(inputs=call.inputs, **call.options)
-    print(f"Images: {_tally(results.values())}.\nWrote {call.options['out']}")
-    unreadable = [f"{path} is {result.referral}." for path, result in results.items() if result.is_unreadable]
-    for line in unreadable:
-        print(f"Error: {line}", file=sys.stderr)
-    return 1 if unreadable else 0
-
-
-def _audit(call: Invocation) -> int:
-    audit = mcua_jax.audit(**call.options)
-    for name, count in audit.images.items():
-        print(f"{name}: {count} images, {audit.patients[name]} known patients")
-    print(f"Images with no patient: {audit.without_patient}")
-    if audit.sizes:
-        print("Sizes: " + ", ".join(f"{count} of {width}x{height}" for (width, height), count in audit.sizes.items()))
-    findings = [*audit.warnings(shown=sys.maxsize), *(f"Leak: {leak}" for leak in audit.leaks)]
-    print("\n".join(findings) or "No blank images, duplicates, conflicting labels or leaks.")
-    return 1 if audit.leaks else 0
-
-
-def _calibrate(call: Invocation) -> int:
-    result = mcua_jax.calibrate(**call.options)
-    goal = f"an error of at most {100 * result.max_error:g}% among answered images"
-    goal += f", at {100 * result.confidence:g}% confidence"
-    if result.threshold is None:
-        remedy = f"about {result.more_patients} more patients needed"
-        if result.more_patients is None:
-            remedy = "the error on these images is too high at every threshold, so more patients would not help"
-        print(f"Cannot certify: {remedy}.\nThe goal was {goal}, from {result.patients} patients. Nothing was changed.")
-    else:
-        value = f"threshold {result.threshold:.3g}" if result.threshold < 1e300 else "answering however uncertain"
-        print(f"Certified {value} for {goal}. `predict` now uses it.")
-        print(f"On these {result.patients} patients: error {result.error:.1%}, with {result.referred:.1%} referred.")
-        print("The bound assumes independent patients, drawn as future ones will be, and weighs each patient equally.")
-    return 0
-
-
-def _explain(call: Invocation) -> int:
-    for path in mcua_jax.explain(inputs=call.inputs, **call.options):
-        print(f"Wrote {path}")
-    return 0
-
-
-def _slide(call: Invocation) -> int:
-    if len(call.inputs) > 1:
-        raise UserError("`mcua slide` takes one slide at a time.")
-    result = mcua_jax.classify_slide(slide=call.inputs[0], **call.options)
-    print(f"Fields with tissue: {_tally(result.fields.values())}.")
-    print("\n".join(f"Wrote {path}" for path in result.files))
-    return 0
-
-
 _SAMPLERS = "laplace, swag, sgld, sghmc, meanfield_vi, nuts, deep_ensemble, deterministic, mc_dropout"
 _RUN = Flag("workdir", "The folder of a finished run.", required=True)
 _DATA = Flag("data", "Class folders, a CSV manifest, bach, breakhis, grading or tfds:NAME.")
@@ -189,7 +43,7 @@ COMMANDS = {
     "train": Command(
         "Train and evaluate on every fold. With no flags it runs the demo; run again, it resumes.",
         "mcua train --config=laptop --data=images --workdir=runs/first --config.folds=3",
-        _train,
+        actions.train,
         (
             Flag("config", "A preset or a file. Default: best, or laptop on a CPU. --config.FIELD=VALUE sets a field."),
             _DATA,
@@ -203,7 +57,7 @@ COMMANDS = {
     "eval": Command(
         "Recompute a run's figures and report from its logits, or score another labelled set.",
         "mcua eval --workdir=runs/demo --score=entropy",
-        _evaluate,
+        actions.evaluate,
         (
             _RUN,
             _DATA,
@@ -221,7 +75,7 @@ COMMANDS = {
     "sample": Command(
         "Add a sampler's draws and logits to a finished run, without training it again.",
         "mcua sample --workdir=runs/demo --sampler=sgld --config.samplers.sgld.temperature=0.5",
-        _sample,
+        actions.sample,
         (
             _RUN,
             Flag("sampler", f"{_SAMPLERS} or your own. --config.samplers.NAME.SETTING=VALUE tunes it.", required=True),
@@ -232,7 +86,7 @@ COMMANDS = {
     "compare": Command(
         "Tabulate runs, samplers, scores and combiners with paired intervals, as CSV, LaTeX and figures.",
         "mcua compare --out=tables --scores=std,entropy runs/first runs/second",
-        _compare,
+        actions.compare,
         (
             _FOLDER,
             Flag("samplers", "Samplers, separated by commas. Default: all that each run has.", flags.DEFINE_list, []),
@@ -250,21 +104,21 @@ COMMANDS = {
     "predict": Command(
         "Classify or refer new images.",
         "mcua predict --workdir=runs/first --out=answers.csv new_images/",
-        _predict,
+        actions.predict,
         (_RUN, Flag("out", "The CSV file to write.", required=True), _THRESHOLD, _PLUGIN),
         "FILE_OR_FOLDER ...",
     ),
     "audit": Command(
         "Check a data set for blank images, duplicates, conflicting labels and leaks.",
         "mcua audit --data=manifest.csv",
-        _audit,
+        actions.audit,
         (_DATA._replace(required=True), Flag("magnification", "For BreakHis: 40, 100, 200, 400 or all.", default="40")),
         runs_models=lambda options: False,
     ),
     "calibrate": Command(
         "Certify a threshold that bounds the error among answered images, on patients that training never saw.",
         "mcua calibrate --workdir=runs/first --data=new_patients.csv --max_error=0.05",
-        _calibrate,
+        actions.calibrate,
         (
             _RUN,
             _DATA._replace(required=True),
@@ -277,14 +131,14 @@ COMMANDS = {
     "explain": Command(
         "Draw where the evidence and the doubt lie in an image, and which members voted.",
         "mcua explain --workdir=runs/first --out=pictures image.tif",
-        _explain,
+        actions.explain,
         (_RUN, _FOLDER, _PLUGIN),
         "IMAGE ...",
     ),
     "slide": Command(
         "Classify a whole slide field by field, into heatmaps, a table and GeoJSON for QuPath.",
         "mcua slide --workdir=runs/first --out=maps --model_mpp=0.42 slide.svs",
-        _slide,
+        actions.slide,
         (
             _RUN,
             _FOLDER,
@@ -298,7 +152,7 @@ COMMANDS = {
     "embed": Command(
         "Write the patch features of images, and their coordinates, as HDF5.",
         "mcua embed --workdir=runs/first --out=features.h5 images/",
-        _embed,
+        actions.embed,
         (
             _RUN,
             Flag("out", "One .h5 file for all images, or a folder for one file each.", required=True),
@@ -311,7 +165,7 @@ COMMANDS = {
     "cache": Command(
         "List the fine-tuned backbones and features that are kept for later runs.",
         "mcua cache --clear",
-        _cache,
+        actions.cache,
         (Flag("clear", "Remove them all. No run folder needs them.", flags.DEFINE_bool),),
         runs_models=lambda options: False,
     ),

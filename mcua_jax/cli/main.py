@@ -10,7 +10,8 @@ from typing import Any
 
 from absl import flags
 
-from mcua_jax.cli.commands import COMMANDS, Command, Invocation
+from mcua_jax.cli.actions import Invocation
+from mcua_jax.cli.commands import COMMANDS, Command
 from mcua_jax.errors import UserError
 
 _HELP = ("--help", "-h", "help")

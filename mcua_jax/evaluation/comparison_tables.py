@@ -75,6 +75,7 @@ def to_latex(methods: Sequence[Method], caption: str) -> str:
         r"% Needs \usepackage{booktabs} and \usepackage{graphicx}.",
         r"\begin{table}",
         rf"\caption{{{_escaped(caption)}}}",
+        r"\smallskip",
         r"\resizebox{\linewidth}{!}{%",
         rf"\begin{{tabular}}{{l{'r' * (1 + len(MEASURES))}}}",
         r"\toprule",
@@ -88,6 +89,7 @@ def to_latex(methods: Sequence[Method], caption: str) -> str:
         for method, cells in rows:
             lines.append(row([_escaped(method.name), str(len(method.runs)), *(f"${value}$" for value, _ in cells)]))
             lines.append(row(["", "", *(small(interval) for _, interval in cells)]))
+            lines.append(r"\addlinespace[3pt]")
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""])
 
 

@@ -109,8 +109,9 @@ def compare(
 def _caption(data: str, cohort: Cohort, splits: Sequence[str], calibrated: bool, stamp: str) -> str:
     how = " or ".join(_SPLITS[split] for split in splits)
     scaling = "after cross-fitted temperature scaling" if calibrated else "before temperature scaling"
-    return (
-        (f"{stamp.upper()}. " if stamp else "")
-        + f"{cohort.images} images of {data}, {how}. Values are means over seeds, with every member voting, {scaling}. "
-        f"The 95% intervals resample {cohort.patients} patients, and an image with no known patient counts as one."
-    )
+    sentences = [
+        f"{cohort.images} images, {how} (data: {data}).",
+        f"Values are means over seeds, with every member voting, {scaling}.",
+        f"The 95% intervals resample {cohort.patients} patients, and an image with no known patient counts as one.",
+    ]
+    return " ".join([f"{stamp.upper()}.", *sentences] if stamp else sentences)

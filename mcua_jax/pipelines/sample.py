@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mcua_jax import devices, kernels
-from mcua_jax.bayes.samplers import configured
+from mcua_jax.bayes.settings import configured
 from mcua_jax.config import Config
 from mcua_jax.data.scan import Scan, scanned
 from mcua_jax.data.sources import Source, open_source

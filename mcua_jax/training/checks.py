@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from mcua_jax.bayes.samplers import NEED_HEAD, configured
+from mcua_jax.bayes.samplers import NEED_HEAD
+from mcua_jax.bayes.settings import configured
 from mcua_jax.config import Config, Gate, Optimisation
 from mcua_jax.errors import SamplerFailed, UserError
 from mcua_jax.evaluation.rule import Rule

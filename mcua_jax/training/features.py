@@ -5,7 +5,6 @@ computed on demand.
 """
 
 import math
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from mcua_jax import devices
 from mcua_jax.data.augment import ORIENTATIONS
@@ -28,10 +27,9 @@ from mcua_jax.training.extraction import Extractor, Pairs, pairs, training_views
 from mcua_jax.training.job import FEATURES, Job, scored_images, training_images
 from mcua_jax.training.keys import uses_store
 from mcua_jax.training.storage import Backbones
+from mcua_jax.training.stored_features import Chunks, copy_stored
 
 _READ_ROWS = 64
-# Fresh features go to the store when either is reached, which bounds both memory and what a kill loses.
-_CHUNK_BYTES, _CHUNK_SECONDS = 2**26, 30
 
 
 class ScoringBatch(NamedTuple):
@@ -157,68 +155,17 @@ def _fill(
     tables: list[DiskRows] = jax.tree.leaves(files)
     name, size = extractor.model.branch.name, extractor.batch_size
     ids = np.array([f"{digest}/{view}" for digest, view in zip(extractor.digests[rows[:, 0]], rows[:, 1], strict=True)])
-    is_stored = _copy_stored(entry, ids, tables, slots) if entry else np.zeros(len(rows), bool)
+    is_stored = copy_stored(entry, ids, tables, slots) if entry else np.zeros(len(rows), bool)
     missing = np.flatnonzero(~devices.from_writer(is_stored))
     if is_stored.any():
         log.info(f"{name}: the features of {is_stored.sum()} of {len(rows)} views come from the cache")
 
     starts = range(0, len(missing), size)
     batches = progress(extractor.batches(rows[missing]), f"{name}/features", math.ceil(len(missing) / size))
-    with _Chunks(entry) as chunks:
+    with Chunks(entry) as chunks:
         for start, features in zip(starts, batches, strict=True):
             batch, arrays = missing[start : start + size], jax.tree.leaves(features)
             chunks.append(ids[batch], arrays)
             for table, array in zip(tables, arrays, strict=True):
                 if devices.is_writer():
                     table.put(slots[batch], array)
-
-
-def _copy_stored(
-    entry: Entry, ids: np.ndarray, tables: Sequence[DiskRows], slots: Int[np.ndarray, " row"]
-) -> Bool[np.ndarray, " row"]:
-    """Copies the rows that the store has, and says which those are."""
-    wanted: dict[str, list[int]] = {}
-    for row, name in enumerate(ids.tolist()):
-        wanted.setdefault(name, []).append(row)
-    is_stored = np.zeros(len(ids), bool)
-    for file in entry.files():
-        listed = entry.read(file, "ids")
-        is_useful = listed is not None and not wanted.keys().isdisjoint(listed["ids"].tolist())
-        if not is_useful or (stored := entry.read(file)) is None:
-            continue
-        found = [(row, place) for place, name in enumerate(stored["ids"].tolist()) for row in wanted.pop(name, ())]
-        rows, places = np.array(found).T
-        for number, table in enumerate(tables):
-            table.put(slots[rows], stored[str(number)].view(table.dtype)[places])
-        is_stored[rows] = True
-    return is_stored
-
-
-class _Chunks:
-    """Gathers fresh features into files of the store. What it holds is stored even if the run is being stopped."""
-
-    def __init__(self, entry: Entry | None) -> None:
-        self.entry = entry
-        self.parts: list[list[np.ndarray]] = []
-        self.since = time.monotonic()
-
-    def append(self, ids: np.ndarray, arrays: Sequence[np.ndarray]) -> None:
-        if self.entry is None:
-            return
-        self.parts.append([ids, *arrays])
-        size = len(self.parts) * sum(array.nbytes for array in arrays)
-        if size > _CHUNK_BYTES or time.monotonic() - self.since > _CHUNK_SECONDS:
-            self._store()
-
-    def _store(self) -> None:
-        parts, self.parts, self.since = self.parts, [], time.monotonic()
-        if self.entry is not None and parts:
-            ids, *arrays = (np.concatenate(column) for column in zip(*parts, strict=True))
-            # As bytes, because NumPy's files cannot name bfloat16.
-            self.entry.add({"ids": ids} | {str(number): array.view(np.uint8) for number, array in enumerate(arrays)})
-
-    def __enter__(self) -> "_Chunks":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._store()

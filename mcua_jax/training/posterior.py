@@ -9,7 +9,7 @@ import optax
 from jaxtyping import PRNGKeyArray
 
 from mcua_jax import devices
-from mcua_jax.bayes.samplers import configured
+from mcua_jax.bayes.settings import configured
 from mcua_jax.bayes.trained import Trained
 from mcua_jax.errors import SamplerFailed, UserError
 from mcua_jax.models.branch import with_patch_logits
