@@ -164,7 +164,7 @@ def sghmc(
     step_size: PositiveFloat = 0.5,
     temperature: NonNegativeFloat = 1.0,
     exploration: Fraction = 0.0,
-    friction: PositiveFloat = 0.2,
+    friction: PositiveFloat = 0.5,
 ) -> Draws:
     """Stochastic-gradient Hamiltonian Monte Carlo, in the same cycles as `sgld`.
 
