@@ -18,6 +18,10 @@ from mcua_jax.models.pretrained import IMAGENET
 from mcua_jax.patterns import WINDOW_CENTRE, Tuples
 
 
+# The probe on a bag's mean all but fits the training bags. With its whole logits, a member would have nothing to learn.
+_PROBE_SHARE = 0.5
+
+
 def distinct_shapes(tuples: Tuples) -> Tuples:
     """One placement of each shape in the 3x3 window. Every patch is the centre of a window, which covers the others.
 
@@ -61,7 +65,6 @@ class AttentionNetwork(TrunkAndHead):
     def __init__(self, members: Sequence[Member], spec: FeatureSpec, settings: Context, rngs: nnx.Rngs) -> None:
         count, width = len(members), settings.width
         self.member_count = count
-        self.classes = spec.classes
         self.standardise = Standardise(spec.features)
         self.trunks = nnx.List([TupleAttention(member, spec.features, width, rngs) for member in members])
         hidden_layer = member_dense(count, width, width, std=(2 / width) ** 0.5, rngs=rngs)
@@ -73,7 +76,9 @@ class AttentionNetwork(TrunkAndHead):
             raise UserError("The context network attention reads feature files. For images, take compact.")
         x = self.standardise(features.pooled)
         activations = jnp.stack([trunk(x, features) for trunk in self.trunks], axis=1)
-        return Hidden(activations, offset=jnp.zeros((*activations.shape[:2], self.classes), activations.dtype))
+        assert features.logits is not None and features.mask is not None
+        probe = nnx.log_softmax(features.logits.mean(axis=1, where=features.mask[..., None]))
+        return Hidden(activations, offset=jnp.repeat(_PROBE_SHARE * probe[:, None], self.member_count, axis=1))
 
 
 def describe_bags(features: int) -> Spec:
