@@ -17,7 +17,6 @@ from mcua_jax.models.layers import Block, Standardise
 from mcua_jax.models.pretrained import IMAGENET
 from mcua_jax.patterns import WINDOW_CENTRE, Tuples
 
-
 # The probe on a bag's mean all but fits the training bags. With its whole logits, a member would have nothing to learn.
 _PROBE_SHARE = 0.5
 
