@@ -179,7 +179,7 @@ def variational_newton(learning_rate, settings, examples=1000, decay=0.01):
         std = jax.tree.map(lambda h: (examples * (h + decay)) ** -0.5, hessian)
         noise = optax.tree.random_like(key, params)
         grads = jax.grad(value_fn)(jax.tree.map(lambda p, s, n: p + s * n, params, std, noise))
-        hessian = jax.tree.map(lambda h, g, s, n: jnp.abs(0.99 * h + 0.01 * g * n / s), hessian, grads, std, noise)
+        hessian = jax.tree.map(lambda h, g, s, n: jnp.abs(0.999 * h + 0.001 * g * n / s), hessian, grads, std, noise)
         return jax.tree.map(lambda g, h: -learning_rate * g / (h + decay), grads, hessian), hessian
 
     return optax.GradientTransformationExtraArgs(lambda params: optax.tree.full_like(params, 3.0), update)
@@ -219,7 +219,7 @@ def test_an_ivon_like_optimiser_and_an_sngp_like_head_can_be_plugged_in(manifest
         return Draws({"network": {"last": {"kernel": kernel + scale @ jax.random.normal(key, (count, 64, 3))}}})
 
     OPTIMISERS["newton"], CONTEXT_NETWORKS["random_features"] = variational_newton, per_member(RandomFeatures)
-    changes = {"optimiser": "newton", "network": "random_features", "steps": 400, "learning_rate": 1}
+    changes = {"optimiser": "newton", "network": "random_features", "steps": 400, "learning_rate": 0.03}
     changes = {f"context.{name}": value for name, value in changes.items()} | {"branches.members": [{"name": "whole"}]}
     result = train(
         tiny(gate__samplers="gaussian_process,from_optimiser,sgld", samplers__sgld__steps=3, **changes),
