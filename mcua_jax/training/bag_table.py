@@ -10,6 +10,7 @@ from mcua_jax import devices
 from mcua_jax.data.bag_rows import BagRows, Patches
 from mcua_jax.data.bags import Bag
 from mcua_jax.models.context import Features
+from mcua_jax.progress import progress
 from mcua_jax.training.extraction import Pairs, image_seeds
 from mcua_jax.training.features import ScoringBatch
 
@@ -58,6 +59,6 @@ class BagTable:
         yield np.stack(self.bags.means)
 
     def scoring_batches(self, images: Int[np.ndarray, " image"], views: int, votes: bool) -> Iterator[ScoringBatch]:
-        for image in images:
+        for image in progress(images, "features/scoring", len(images)):
             features, voting_features = bag_features(*self.bags.take(image[None]))
             yield ScoringBatch(features, voting_features if votes else None)

@@ -80,7 +80,8 @@ class FeatureTable:
     def scoring_batches(self, images: Int[np.ndarray, " image"], views: int, votes: bool) -> Iterator[ScoringBatch]:
         """The last one is padded."""
         size = self.extractor.batch_size
-        for start in range(0, len(images), size):
+        starts = range(0, len(images), size)
+        for start in progress(starts, f"{self.extractor.model.branch.name}/scoring", len(starts)):
             rows = pairs(padded(images[start : start + size], size), np.arange(views))
             features = self.take(rows)
             voting_features = None if not votes else features if self.voting is None else self.voting.take(rows)
