@@ -16,6 +16,7 @@ def get_config() -> Config:
         name="densenet169",
         architecture="densenet169",
         weights="timm/densenet169.tv_in1k",
+        raw_pixels_for=("timm/densenet169.tv_in1k", "random"),
         members=(Member("whole"),),
     )
     context = replace(mcua.context, network="compact", dropout=0.5, learning_rate=1e-3)

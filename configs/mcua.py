@@ -36,7 +36,7 @@ def get_config() -> Config:
         train_stride=28,
         vote_stride=56,
         context_stride=112,
-        input_statistics=((0, 0, 0), (1, 1, 1)),
+        raw_pixels_for=("timm/densenet161.tv_in1k", "timm/resnet152.tv_in1k", "random"),
     )
     small = replace(
         densenet,

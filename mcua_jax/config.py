@@ -15,6 +15,8 @@ _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 FolderName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
+MeanAndStd = tuple[tuple[float, float, float], tuple[PositiveFloat, PositiveFloat, PositiveFloat]]
+RAW_PIXELS: MeanAndStd = ((0, 0, 0), (1, 1, 1))
 FEATURE_FILES = "feature_files"  # the architecture of a branch that reads bags of features in place of images
 
 
@@ -43,9 +45,14 @@ class Branch:
     context_stride: PositiveInt = 112
     trained_blocks: NonNegativeInt | Literal["all"] = 1
     pooled_depths: Annotated[tuple[Annotated[float, Field(gt=0, le=1)], ...], Field(min_length=1)] = (1.0,)
-    input_statistics: tuple[tuple[float, float, float], tuple[PositiveFloat, PositiveFloat, PositiveFloat]] | None = (
-        None
-    )
+    input_statistics: MeanAndStd | None = None
+    raw_pixels_for: tuple[str, ...] = ()
+    heads: PositiveInt | None = None
+
+    @property
+    def stated_statistics(self) -> MeanAndStd | None:
+        """What replaces the weights' own input statistics. Other weights than `raw_pixels_for` keep theirs."""
+        return self.input_statistics or (RAW_PIXELS if self.weights in self.raw_pixels_for else None)
 
     @property
     def frame(self) -> Size:
@@ -205,4 +212,5 @@ def _resolve_branch(branch: Branch, image_size: Size) -> Branch:
                 f"Member {member.name} of {branch.name} needs tuples of one length on a {rows}x{columns} grid. "
                 "Change its tuples, or the branch's size or context_stride."
             )
-    return replace(branch, size=size, members=tuple(members))
+    statistics = branch.stated_statistics
+    return replace(branch, size=size, members=tuple(members), input_statistics=statistics, raw_pixels_for=())

@@ -16,7 +16,8 @@ from mcua_jax.errors import UserError
 from mcua_jax.models.architecture import BACKBONES, Spec
 from mcua_jax.models.graph import Filter, Graph, Tree, Variables, abstract_rngs, merge
 from mcua_jax.models.layers import Block, at_least_float32, call_with_key, set_compute_dtype
-from mcua_jax.models.pretrained import IMAGENET, Pretrained, Statistics, fit_to, load_pretrained, rename
+from mcua_jax.models.pretrained import IMAGENET, SETTING, Pretrained, Statistics, fit_to, load_pretrained, rename
+from mcua_jax.progress import log
 
 RANDOM = "random"
 Patches = Float[Array, "patch side side 3"]
@@ -139,14 +140,15 @@ def describe_backbone(branch: Branch, pretrained: Pretrained | None) -> Spec:
     [(16, 4096), (32, 2048), (32, 512)]
     """
     architecture = BACKBONES[branch.architecture]
+    statistics: Statistics = branch.stated_statistics or IMAGENET
+    if pretrained is not None:
+        pretrained = pretrained.stating(SETTING, statistics=branch.stated_statistics, heads=branch.heads)
     spec = architecture.describe(pretrained)
-    statistics = branch.input_statistics or (pretrained and pretrained.statistics)
-    # torchvision's CNNs all expect ImageNet's statistics, but pathology transformers each have their own.
-    if pretrained and not statistics and branch.architecture == "vit":
-        raise UserError(
-            f"{pretrained.name} does not state its input statistics. Give its mean and deviation, as in "
-            "--config.branches.input_statistics='[[0.5,0.5,0.5],[0.5,0.5,0.5]]'."
-        )
+    if pretrained is not None:
+        # A ViT has refused to go on without its own, but torchvision's CNNs all expect ImageNet's.
+        statistics = pretrained.statistics or IMAGENET
+        source = pretrained.sources.get("statistics", "ImageNet, since nothing states them")
+        log.info(f"{pretrained.name}: input mean {list(statistics[0])} and std {list(statistics[1])} from {source}.")
     sizes = []
 
     def measure_blocks() -> None:
@@ -157,7 +159,7 @@ def describe_backbone(branch: Branch, pretrained: Pretrained | None) -> Spec:
             sizes.append((block.pool(x).size, x.size))
 
     jax.eval_shape(measure_blocks)
-    return spec | {"statistics": statistics or IMAGENET, "sizes": sizes}
+    return spec | {"statistics": statistics, "sizes": sizes}
 
 
 def build_backbone(branch: Branch, spec: Spec, classes: int) -> Graph[Backbone]:

@@ -1,9 +1,9 @@
-"""Finding and reading pretrained weights: a hub name, a folder or a file."""
+"""Reading pretrained weights, and fitting them to a Flax module."""
 
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from mcua_jax.config import RAW_PIXELS
 from mcua_jax.errors import UserError, first_few
 from mcua_jax.models.graph import Tree
 from mcua_jax.models.torch_file import read_torch_file
+from mcua_jax.models.weight_files import hub_name, locate
 
 Tensors = dict[str, np.ndarray]
 KeyMap = tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...]
@@ -23,64 +25,68 @@ IMAGENET: Statistics = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _TORCH_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 # By rank: PyTorch puts the output channels of a dense layer or a convolution first, and Flax puts them last.
 _FLAX_AXES = {2: (1, 0), 4: (2, 3, 1, 0)}
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-# Stated on the model's card and in none of its files.
-_CARD_STATISTICS: dict[str, Statistics] = {"kaiko-ai/midnight": ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))}
+_HALF: Statistics = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
+# What these models' cards say. Their files say nothing, or something else.
+_CARDS: dict[str, dict[str, Any]] = {
+    "kaiko-ai/midnight": {"statistics": _HALF},
+    "mahmoodlab/uni2-h": {"statistics": IMAGENET, "heads": 24},
+}
+CARD, SETTING = "the model's card", "the branch's setting"
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    """`statistics` are the mean and standard deviation of the pixels that the weights expect, where their files say."""
+    """A checkpoint, and what no tensor shows of it: the pixels' mean and standard deviation, and a ViT's head count.
+
+    Either is None if nothing states it. `sources` says where each stated one came from.
+    """
 
     name: str
     tensors: Tensors
     config: dict[str, Any]
-    statistics: Statistics | None
+    statistics: Statistics | None = None
+    heads: int | None = None
+    sources: dict[str, str] = field(default_factory=dict)
+
+    def stating(self, source: str, **values: Any) -> "Pretrained":
+        """With those of the values that are not None."""
+        stated = {name: value for name, value in values.items() if value is not None}
+        return replace(self, **stated, sources=self.sources | dict.fromkeys(stated, source))
 
 
 def load_pretrained(name: str) -> Pretrained:
-    path = Path(name).expanduser()
-    candidates = (_find(name, file) for file in _WEIGHT_FILES)
-    file = path if path.is_file() else next(filter(None, candidates), None)
-    if file is None:
-        raise UserError(f"{name} has no {' or '.join(_WEIGHT_FILES)}. Name the weights file itself.")
     try:
-        tensors = safetensors.numpy.load_file(file) if file.suffix == ".safetensors" else read_torch_file(file)
-        config = _read_json(name, "config.json")
-        timm = config.get("pretrained_cfg", config)
-        stated = timm if "mean" in timm else _read_json(name, "preprocessor_config.json")
-    except (safetensors.SafetensorError, ValueError) as error:
+        shards, find = locate(name)
+        tensors = {key: np.asarray(x, np.float32) for shard in shards for key, x in _read_tensors(shard).items()}
+        config = _read_json(find("config.json"))
+        statistics, source = _statistics_in(config.get("pretrained_cfg", config)), "config.json"
+        if statistics is None:
+            source = "preprocessor_config.json"
+            statistics = _statistics_in(_read_json(find(source)))
+    except (safetensors.SafetensorError, ValueError, KeyError) as error:
         raise UserError(f"Cannot read the weights {name}: {error}. Fetch them again.") from error
-    mean = stated.get("mean", stated.get("image_mean"))
-    std = stated.get("std", stated.get("image_std"))
-    statistics = (mean, std) if mean and std else _CARD_STATISTICS.get(name)
-    return Pretrained(name, {key: np.asarray(value, np.float32) for key, value in tensors.items()}, config, statistics)
+    repository, _ = hub_name(name)
+    pretrained = Pretrained(name, tensors, config).stating(source, statistics=statistics)
+    return pretrained.stating(CARD, **_CARDS.get(repository.lower(), {}))
 
 
-def _find(name: str, file: str) -> Path | None:
-    """A file beside the weights, or None if there is no such file."""
-    path = Path(name).expanduser()
-    if path.exists():
-        local = (path if path.is_dir() else path.parent) / file
-        return local if local.is_file() else None
-    import huggingface_hub
-    from huggingface_hub import errors
+def _read_tensors(file: Path) -> Tensors:
+    return safetensors.numpy.load_file(file) if file.suffix == ".safetensors" else read_torch_file(file)
 
-    try:
-        return Path(huggingface_hub.hf_hub_download(name, file))
-    except errors.RemoteEntryNotFoundError:
+
+def _read_json(file: Path | None) -> dict[str, Any]:
+    return json.loads(file.read_bytes()) if file else {}
+
+
+def _statistics_in(settings: dict[str, Any]) -> Statistics | None:
+    """From timm's settings, or from those of a transformers image processor."""
+    if settings.get("do_normalize") is False:
+        return RAW_PIXELS
+    mean = settings.get("mean", settings.get("image_mean"))
+    std = settings.get("std", settings.get("image_std"))
+    if mean is None or std is None:
         return None
-    except (OSError, errors.HFValidationError) as error:
-        raise UserError(
-            f"The weights {name!r} are not a local path and could not be had from the Hugging Face hub "
-            f"({type(error).__name__}).\nCheck the name, the network and `hf auth login`, "
-            "or set --config.branches.N.weights to a local copy."
-        ) from error
-
-
-def _read_json(name: str, file: str) -> dict[str, Any]:
-    path = _find(name, file)
-    return json.loads(path.read_bytes()) if path else {}
+    return np.broadcast_to(mean, 3).tolist(), np.broadcast_to(std, 3).tolist()
 
 
 def rename(tensors: Tensors, key_map: KeyMap, ignored: str) -> Tensors:

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from mcua_jax.errors import UserError
 from mcua_jax.models.architecture import Spec
 from mcua_jax.models.pretrained import Pretrained, Tensors, rename
+from mcua_jax.models.vit_config import complete
 
 IGNORED = r"(head|classifier|(vit\.)?pooler)\..*|.*mask_token"
 KEY_MAP = (
@@ -31,8 +32,6 @@ KEY_MAP = (
     (r"\.attn\.", ".attention."),
     (r"^patch_embed\.proj\.", "0.project."),
 )
-# timm's config names an architecture and not its head count, which no tensor's shape gives either.
-_HEADS_BY_WIDTH = {192: 3, 384: 6, 768: 12, 1024: 16, 1280: 16, 1408: 16, 1536: 24}
 DINOV2_SMALL = {
     "width": 384, "depth": 12, "heads": 6, "hidden": 1536, "cell": 14,
     "registers": 0, "gated": False, "layer_scale": True, "epsilon": 1e-6,
@@ -40,35 +39,24 @@ DINOV2_SMALL = {
 
 
 def describe(pretrained: Pretrained | None) -> Spec:
-    """Shapes come from the tensors, since models such as UNI2 have a config that names another size."""
     if pretrained is None:
         return dict(DINOV2_SMALL)
-    config, tensors = pretrained.config, rename(pretrained.tensors, KEY_MAP, IGNORED)
+    tensors = rename(pretrained.tensors, KEY_MAP, IGNORED)
     needed = ("0.project.weight", "cls_token", "pos_embed", "blocks.0.mlp.fc1.weight", "blocks.0.mlp.fc2.weight")
     if missing := [name for name in needed if name not in tensors]:
         raise UserError(f"{pretrained.name} is not a ViT that we know: it has no {missing[0]}. Check the architecture.")
-    if config.get("hidden_act", "gelu") != "gelu" and not config.get("use_swiglu_ffn"):
-        raise UserError(
-            f"{pretrained.name} uses the activation {config['hidden_act']}; only GELU and SwiGLU are known."
-        )
     width, _, cell, _ = tensors["0.project.weight"].shape
-    heads = config.get("num_attention_heads") or config.get("model_args", {}).get("num_heads")
-    heads = heads or _HEADS_BY_WIDTH.get(width)
-    if not heads:
-        raise UserError(f"{pretrained.name} does not state its head count. Add num_attention_heads to its config.json.")
     hidden = tensors["blocks.0.mlp.fc2.weight"].shape[1]
-    return {
+    shape = {
         "width": width,
         "depth": sum(name.endswith(".fc1.weight") for name in tensors),
-        "heads": heads,
         "hidden": hidden,
         "cell": cell,
         "registers": tensors["reg_token"].shape[1] if "reg_token" in tensors else 0,
         "gated": len(tensors["blocks.0.mlp.fc1.weight"]) == 2 * hidden,
         "layer_scale": "blocks.0.scale1" in tensors,
-        "epsilon": config.get("layer_norm_eps", 1e-6),
-        "antialias": config.get("model_type") not in ("vit", "dinov2"),
     }
+    return complete(shape, pretrained)
 
 
 def adapt(tensors: Tensors, spec: Spec, patch: int) -> Tensors:
