@@ -136,7 +136,7 @@ def infer(branch: int, precision: str) -> dict[str, float]:
 
 def dinov2(architecture: str) -> Config:
     """As the peer trains it: the last four blocks, with a head on the last one."""
-    changes = {"architecture": architecture, "trained_blocks": 4, "pooled_depths": [1]}
+    changes = {"architecture": architecture, "trained_blocks": 4, "pooled_depths": [1], "pool_roughness": False}
     config = load_config("best", {f"branches.{field}": value for field, value in changes.items()})
     return replace(config, finetune=replace(config.finetune, clip_norm=None))
 

@@ -1,6 +1,6 @@
-"""Our recommended recipe: `laptop`'s members over two fine-tuned transformers, with eight views at test time.
+"""`laptop`'s three frozen branches and two fine-tuned transformers, with eight views at test time.
 
-The default on an accelerator; docs/results.md says what has been measured. To use a pathology model:
+The default on an accelerator; docs/results.md says what has been measured. To fine-tune a pathology model:
 
 mcua train --config=best --data=FOLDER --config.branches.1.weights=owkin/phikon
 """
@@ -8,14 +8,15 @@ mcua train --config=best --data=FOLDER --config.branches.1.weights=owkin/phikon
 from dataclasses import replace
 
 from mcua_jax import load_config
-from mcua_jax.config import Config, Finetune
+from mcua_jax.config import Config
 
 
 def get_config() -> Config:
     laptop = load_config("laptop")
     small = replace(laptop.branches[0], name="small", trained_blocks="all")
-    large = replace(small, name="large", weights="facebook/dinov2-base", trained_blocks=4)
-    finetune = Finetune(
+    large = replace(small, name="large", weights="facebook/dinov2-base", trained_blocks=4, pool_roughness=False)
+    finetune = replace(
+        laptop.finetune,
         steps=800,
         learning_rate=3e-5,
         head_rate_factor=10,
@@ -25,5 +26,8 @@ def get_config() -> Config:
         clip_norm=1,
         refit_head=True,
     )
-    context = replace(laptop.context, clean_views=2, augmented_views=6)
-    return replace(laptop, name="best", branches=(small, large), finetune=finetune, context=context, test_views=8)
+    # A fine-tuned backbone has seen the labels of the inner folds, and without smoothing its members grow too sure.
+    context = replace(laptop.context, augmented_views=3, label_smoothing=0.1)
+    # Where fine-tuning fits a few patients too closely, the vote passes to the frozen branches.
+    branches = small, large, *laptop.branches
+    return replace(laptop, name="best", branches=branches, finetune=finetune, context=context, test_views=8)

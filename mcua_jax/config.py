@@ -9,7 +9,7 @@ from pydantic.dataclasses import dataclass
 
 from mcua_jax.errors import UserError
 from mcua_jax.patterns import PATTERNS
-from mcua_jax.tiling import Size, grid_shape, scaled_size
+from mcua_jax.tiling import Size, fitted_patch, grid_shape, scaled_size
 
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -48,6 +48,8 @@ class Branch:
     input_statistics: MeanAndStd | None = None
     raw_pixels_for: tuple[str, ...] = ()
     heads: PositiveInt | None = None
+    max_zoom: PositiveFloat | None = None
+    pool_roughness: bool = False
 
     @property
     def stated_statistics(self) -> MeanAndStd | None:
@@ -84,12 +86,15 @@ class Optimisation:
 
 @dataclass(frozen=True, config=_STRICT)
 class Finetune(Optimisation):
-    """Fine-tuning. A branch with no trained blocks fits only a `probe`; `refit_head` gives others one too."""
+    """Fine-tuning. A branch with no trained blocks fits only a `probe`; `refit_head` gives others one too.
+
+    If `probe_penalty` is a tuple, each fold weighs those penalties by cross-validation among its training images.
+    """
 
     frozen_norm: Literal["batch", "fixed"] = "fixed"
     head_rate_factor: PositiveFloat = 1
     probe: Literal["ridge", "svm"] = "ridge"
-    probe_penalty: PositiveFloat = 0.3
+    probe_penalty: PositiveFloat | Annotated[tuple[PositiveFloat, ...], Field(min_length=1)] = 0.3
     refit_head: bool = False
 
 
@@ -191,11 +196,33 @@ def for_bags(config: Config) -> Config:
     strides = {"train_stride": 1, "vote_stride": 1, "context_stride": 1}
     members = tuple(map(Member, names))
     branch = Branch("features", FEATURE_FILES, "none", members, (3, 3), patch=1, trained_blocks=0, **strides)  # type: ignore[arg-type]
-    network = "attention" if config.context.network == "compact" else config.context.network
+    network = "attention" if config.context.network in ("compact", "vote") else config.context.network
     return replace(config, branches=(branch,), context=replace(config.context, network=network), test_views=1)
 
 
+def _shrunk_to_fit(branch: Branch, image_size: Size) -> Branch:
+    """Small images get a smaller patch, which spans their short side, and strides in proportion."""
+    if branch.size or branch.max_zoom is None:
+        return branch
+    patch = fitted_patch(image_size, branch.patch, branch.max_zoom)
+    if patch == branch.patch:
+        return branch
+
+    def shrunk(stride: int) -> int:
+        return max(stride * patch // branch.patch, 1)
+
+    return replace(
+        branch,
+        short_side=patch,
+        patch=patch,
+        train_stride=shrunk(branch.train_stride),
+        vote_stride=shrunk(branch.vote_stride),
+        context_stride=shrunk(branch.context_stride),
+    )
+
+
 def _resolve_branch(branch: Branch, image_size: Size) -> Branch:
+    branch = _shrunk_to_fit(branch, image_size)
     size = branch.size or scaled_size(image_size, branch.short_side, branch.patch, branch.context_stride)
     if min(size) < branch.patch:
         raise UserError(f"Branch {branch.name}: size {size} is smaller than its patch. Raise size or lower patch.")

@@ -207,6 +207,9 @@ class Run:
     def calibration_file(self) -> Path:
         return self.folder / "calibration.json"
 
+    def choice_file(self, branch: str, fold: int) -> Path:
+        return self.folder / "choices" / f"{branch}-fold{fold}.json"
+
     def features_file(self, branch: str, fold: int | None) -> Path:
         """`fold` is None for a frozen backbone, whose features serve every fold."""
         return self.folder / "features" / branch / ("shared.npy" if fold is None else f"fold{fold}.npy")

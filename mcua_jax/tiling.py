@@ -8,6 +8,7 @@ from jaxtyping import Int
 
 Size = tuple[int, int]
 Grid = tuple[int, int]
+_PATCH_STEP = 56  # four of DINOv2's cells
 
 
 def grid_shape(size: Size, patch: int, stride: int, cover: bool = False) -> Grid:
@@ -61,6 +62,16 @@ def typical_size(sizes: Sequence[Size]) -> Size:
     sorted_sides = np.sort(np.asarray(sizes), axis=1)
     short, long = np.median(sorted_sides, axis=0)
     return round(long), round(short)
+
+
+def fitted_patch(native: Size, patch: int, max_zoom: float) -> int:
+    """`patch`, or a smaller one if an image would have to be enlarged by more than about `max_zoom` to fill it.
+
+    >>> fitted_patch((448, 336), 224, 2), fitted_patch((50, 50), 224, 2), fitted_patch((256, 256), 168, 0.5)
+    (224, 112, 112)
+    """
+    steps = round(min(native) * max_zoom / _PATCH_STEP)
+    return min(patch, max(steps, 1) * _PATCH_STEP)
 
 
 def scaled_size(native: Size, short_side: int, patch: int, stride: int) -> Size:

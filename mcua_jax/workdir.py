@@ -32,7 +32,10 @@ def earlier_run(folder: Path, config: Config) -> Run | None:
     free = run.config.gate.samplers[1 if run.is_finished else 0 :]
     old, new = (_fixed_fields(one, run.is_finished) for one in (run.config, continuing(run, config)))
     if changed := list(_differences(old, new)):
-        raise UserError(f"{folder} holds a run with another config ({changed[0]} differs). {_NEW_FOLDER}.")
+        raise UserError(
+            f"{folder} holds a run with another config ({changed[0]} differs). {_NEW_FOLDER}.\n"
+            f"To go on with that run as it began, pass --config={folder / 'config.json'}."
+        )
     free_labels = set(map(sampler_label, free))
     for label, plugin in changed_plugins(run).items():
         if label not in free_labels:

@@ -48,8 +48,8 @@ class ScoredSet:
     thumbnail: Callable[[int], bytes]
     distances: Sequence[Distances]
     held_out: "ScoredSet | None" = None
-    _members: dict[str, list[Members]] = field(default_factory=dict)
-    _have_spread: dict[str, bool] = field(default_factory=dict)
+    _members: dict[str, list[Members]] = field(default_factory=dict, init=False)
+    _have_spread: dict[str, bool] = field(default_factory=dict, init=False)
 
     @classmethod
     def held_out_of(cls, run: Run) -> "ScoredSet":
@@ -108,10 +108,10 @@ class ScoredSet:
         votes, fitted = self.votes(rule)
         return votes.decide(fitted if threshold is None else threshold, self._quality_reasons())
 
-    def temperature(self, sampler: str) -> Float[np.ndarray, " image"] | float:
+    def temperature(self, rule: Rule) -> Float[np.ndarray, " image"] | float:
         held_out = self.held_out or self
-        (members,) = held_out.members(sampler)
-        static, labels = members.means.mean(axis=1), held_out.images.labels
+        votes, _ = held_out.votes(rule)
+        static, labels = votes.static, held_out.images.labels
         if self.held_out is not None:
             return fit_temperature(static, labels)
         return cross_fit_temperature(static, labels, self.images.folds)

@@ -31,7 +31,7 @@ ENTROPY_SWEEP = (
 def summarise(scored: ScoredSet, rule: Rule, decisions: Decisions, threshold_given: bool = False) -> Metrics:
     run, images, votes = scored.run, scored.images, decisions.votes
     labels = images.labels
-    temperature = scored.temperature(rule.sampler)
+    temperature = scored.temperature(rule)
     fitted_on = "other_folds" if scored.held_out is None else "held_out"
     coverage = float(np.mean(votes.uncertainty < decisions.thresholds))
     return {
@@ -68,8 +68,14 @@ def summarise(scored: ScoredSet, rule: Rule, decisions: Decisions, threshold_giv
 
 def _member_rows(names: list[str], labels: m.Labels, decisions: Decisions) -> list[Metrics]:
     classes = decisions.votes.means.mean(axis=1).argmax(axis=-1)
+    weights = np.mean(decisions.votes.static_weights, axis=(0, 1))
     return [
-        {"name": name, "accuracy": m.share(classes[:, n] == labels), "voting": m.share(decisions.voting[..., n])}
+        {
+            "name": name,
+            "accuracy": m.share(classes[:, n] == labels),
+            "voting": m.share(decisions.voting[..., n]),
+            "weight": float(weights[n] / weights.sum()),
+        }
         for n, name in enumerate(names)
     ]
 

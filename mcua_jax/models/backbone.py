@@ -143,7 +143,7 @@ def describe_backbone(branch: Branch, pretrained: Pretrained | None) -> Spec:
     statistics: Statistics = branch.stated_statistics or IMAGENET
     if pretrained is not None:
         pretrained = pretrained.stating(SETTING, statistics=branch.stated_statistics, heads=branch.heads)
-    spec = architecture.describe(pretrained)
+    spec = architecture.describe(pretrained) | {"pool_roughness": branch.pool_roughness}
     if pretrained is not None:
         # A ViT has refused to go on without its own, but torchvision's CNNs all expect ImageNet's.
         statistics = pretrained.statistics or IMAGENET

@@ -115,11 +115,26 @@ def extract(model: BranchModel, variables: Variables, pictures: Pictures, view: 
 def with_patch_logits(head: Tree, features: Features) -> Features:
     """Adds the logits of one fold's patch head. They are not cached, since folds can share the other features.
 
+    Logits that the features already have are kept.
+
     >>> head = {"kernel": jnp.ones((8, 3)), "bias": jnp.zeros(3)}
     >>> with_patch_logits(head, Features(jnp.ones((2, 6, 8)))).logits.shape
     (2, 6, 3)
     """
+    if features.logits is not None:
+        return features
     return features._replace(logits=patch_logits(head, features.pooled))
+
+
+def with_held_out_logits(heads: Tree, choices: Int[Array, " image"], features: Features) -> Features:
+    """Adds logits from a stack of patch heads, of which each image takes its own.
+
+    >>> heads = {"kernel": jnp.zeros((2, 8, 1)), "bias": jnp.array([[5.0], [7.0]])}
+    >>> with_held_out_logits(heads, jnp.array([1, 0]), Features(jnp.ones((2, 1, 8)))).logits.ravel().tolist()
+    [7.0, 5.0]
+    """
+    own_heads = jax.tree.map(lambda stacked: stacked[choices], heads)
+    return features._replace(logits=jax.vmap(patch_logits)(own_heads, features.pooled))
 
 
 def member_logits(

@@ -1,11 +1,11 @@
-"""Our own context network, which reads pooled features and holds all of a branch's members."""
+"""Our own context networks, each of which holds all of a branch's members."""
 
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from mcua_jax.config import Context, Member
 from mcua_jax.models.context import CONTEXT_NETWORKS, ContextArchitecture, Features, FeatureSpec
@@ -24,21 +24,21 @@ def _selection(members: Sequence[Member], patches: int) -> Float[np.ndarray, "me
     return selection
 
 
-class CompactNetwork(TrunkAndHead):
-    """Each member projects the features, mixes the patches of a tuple by their place in it, and averages its tuples.
+class TupleNetwork(TrunkAndHead):
+    """Each member projects its inputs, mixes the patches of a tuple by their place in it, and averages its tuples.
 
-    The result corrects the patch vote, and starts at zero, so a member begins as the vote of its patches.
-    Axes: b image, p patch, f feature, m member, t tuple, l place in the tuple, v and w width.
+    The result corrects the patch head, and starts at zero, so a member begins as the vote of its patches.
+    Axes: b image, p patch, f input, m member, t tuple, l place in the tuple, v and w width.
     """
 
-    def __init__(self, members: Sequence[Member], spec: FeatureSpec, settings: Context, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, members: Sequence[Member], spec: FeatureSpec, settings: Context, inputs: int, rngs: nnx.Rngs
+    ) -> None:
         count, width = len(members), settings.width
         normal = nnx.initializers.normal
         self.member_count = count
         self.selection = nnx.Variable(jnp.asarray(_selection(members, spec.patches)))
-        self.standardise = Standardise(spec.features)
-        project_shape = spec.features, count, width
-        self.project = nnx.Einsum("bpf,fmw->bmpw", project_shape, kernel_init=normal(spec.features**-0.5), rngs=rngs)
+        self.project = nnx.Einsum("bpf,fmw->bmpw", (inputs, count, width), kernel_init=normal(inputs**-0.5), rngs=rngs)
         mix_shape = count, self.selection.shape[2], width, width
         self.mix = nnx.Einsum("bmtlw,mlwv->bmtv", mix_shape, kernel_init=normal(width**-0.5), rngs=rngs)
         self.bias = nnx.Param(jnp.zeros((count, 1, width), jnp.float32))
@@ -46,21 +46,50 @@ class CompactNetwork(TrunkAndHead):
         last_layer = member_dense(count, width, spec.classes, std=0, rngs=rngs)
         self.head = Head([hidden_layer, last_layer], settings.dropout)
 
-    def trunk(self, features: Features) -> Hidden:
-        assert features.logits is not None
+    def mix_tuples(self, x: Float[Array, "image patch input"]) -> Float[Array, "image member width"]:
         selection = self.selection[...]
         lengths = selection.sum(axis=(2, 3))[..., None]
-        x = self.project(self.standardise(features.pooled))
+        x = self.project(x)
         x = jnp.einsum("mtlp,bmpw->bmtlw", selection, x)
         x = self.mix(x) / jnp.sqrt(jnp.maximum(lengths, 1))
         x = nnx.relu(x + self.bias[...])
-        return Hidden(x.mean(axis=2, where=lengths > 0), offset=self._patch_vote(features.logits))
+        return x.mean(axis=2, where=lengths > 0)
 
-    def _patch_vote(self, logits: Float[Array, "image patch class"]) -> Float[Array, "image member class"]:
-        """The log of the mean probabilities of the patches that each member reads."""
-        is_read = self.selection[...].any(axis=(1, 2))[..., None]
-        log_probabilities = nnx.log_softmax(logits)[:, None]
-        return nnx.logsumexp(log_probabilities, axis=2, where=is_read) - jnp.log(is_read.sum(axis=1))
+    @property
+    def is_read(self) -> Bool[Array, "member patch 1"]:
+        return self.selection[...].any(axis=(1, 2))[..., None]
+
+
+class CompactNetwork(TupleNetwork):
+    """It reads the patches' features, and corrects the log of their mean probabilities."""
+
+    def __init__(self, members: Sequence[Member], spec: FeatureSpec, settings: Context, rngs: nnx.Rngs) -> None:
+        super().__init__(members, spec, settings, spec.features, rngs)
+        self.standardise = Standardise(spec.features)
+
+    def trunk(self, features: Features) -> Hidden:
+        assert features.logits is not None
+        log_probabilities = nnx.log_softmax(features.logits)[:, None]
+        vote = nnx.logsumexp(log_probabilities, axis=2, where=self.is_read) - jnp.log(self.is_read.sum(axis=1))
+        return Hidden(self.mix_tuples(self.standardise(features.pooled)), offset=vote)
+
+
+class VoteNetwork(TupleNetwork):
+    """It reads only the patches' class probabilities, and corrects their mean logits.
+
+    It cannot memorise training images, as a network over thousands of features does where patients are few. After a
+    cross-validated probe it trains on held-out logits, and so learns the errors that the probe makes on new patients.
+    """
+
+    def __init__(self, members: Sequence[Member], spec: FeatureSpec, settings: Context, rngs: nnx.Rngs) -> None:
+        super().__init__(members, spec, settings, spec.classes, rngs)
+
+    def trunk(self, features: Features) -> Hidden:
+        assert features.logits is not None
+        logits = features.logits - features.logits.mean(axis=-1, keepdims=True)
+        vote = (self.is_read * logits[:, None]).sum(axis=2) / self.is_read.sum(axis=1)
+        return Hidden(self.mix_tuples(nnx.softmax(logits)), offset=vote)
 
 
 CONTEXT_NETWORKS["compact"] = ContextArchitecture(CompactNetwork, joint=True)
+CONTEXT_NETWORKS["vote"] = ContextArchitecture(VoteNetwork, joint=True)

@@ -18,7 +18,9 @@ _INIT = nnx.initializers.normal(0.02)
 class TokenBlock(Block):
     """A block whose output is the class token, the registers, and then the grid of patch tokens."""
 
-    prefix_length: int
+    def __init__(self, spec: Spec) -> None:
+        self.prefix_length = 1 + spec["registers"]
+        self.pools_roughness = spec.get("pool_roughness", False)
 
     def pool(self, x: Tokens) -> Float[Array, "batch feature"]:
         """The class token, and the patch tokens' mean and spread: a tissue's variety tells as much as its mean."""
@@ -26,19 +28,34 @@ class TokenBlock(Block):
         tokens = jax.nn.standardize(x, variance=x.var(axis=-1, keepdims=True), epsilon=1e-6)
         grid = tokens[:, self.prefix_length :]
         std = jnp.sqrt(grid.var(axis=1) + 1e-6)
-        return jnp.concatenate([tokens[:, 0], grid.mean(axis=1), std], axis=-1)
+        pooled = [tokens[:, 0], grid.mean(axis=1), std]
+        if self.pools_roughness:
+            pooled.append(neighbour_distance(self.as_maps(tokens)) / std)
+        return jnp.concatenate(pooled, axis=-1)
 
     def as_maps(self, x: Tokens) -> Maps:
         side = math.isqrt(x.shape[1] - self.prefix_length)
         return x[:, self.prefix_length :].reshape(len(x), side, side, -1)
 
 
+def neighbour_distance(maps: Maps) -> Float[Array, "batch channel"]:
+    """The root mean square step between neighbouring cells. Beside their spread, it tells glands from loose cells.
+
+    >>> stripes = jnp.array([[0.0, 2.0], [0.0, 2.0]]).reshape(1, 2, 2, 1)
+    >>> round(float(neighbour_distance(stripes)[0, 0]), 3)
+    2.0
+    """
+    side = maps.shape[1]
+    squares = sum(jnp.square(jnp.diff(maps, axis=axis)).sum(axis=(1, 2)) for axis in (1, 2))
+    return jnp.sqrt(squares / max(side * (side - 1), 1) + 1e-6)
+
+
 class Embedding(TokenBlock):
     """Cuts a patch into square cells, each of which becomes a token."""
 
     def __init__(self, spec: Spec, patch: int, *, rngs: nnx.Rngs) -> None:
+        super().__init__(spec)
         width, cell = spec["width"], spec["cell"]
-        self.prefix_length = 1 + spec["registers"]
         self.project = conv(3, width, cell, stride=cell, bias=True, rngs=rngs)
         self.prefix = nnx.Param(_INIT(rngs.params(), (1, self.prefix_length, width), jnp.float32))
         self.positions = nnx.Param(_INIT(rngs.params(), (1, (patch // cell) ** 2, width), jnp.float32))
@@ -102,7 +119,7 @@ class Transformer(TokenBlock):
         def layer_scale() -> nnx.Param | None:
             return nnx.Param(jnp.ones(width, jnp.float32)) if spec["layer_scale"] else None
 
-        self.prefix_length = 1 + spec["registers"]
+        super().__init__(spec)
         self.norm1 = layer_norm()
         self.attention = Attention(width, spec["heads"], rngs=rngs)
         self.scale1 = layer_scale()

@@ -12,7 +12,6 @@ _TRANSFORMERS_KEYS = {
     "hidden_size": "width",
     "num_hidden_layers": "depth",
     "num_attention_heads": "heads",
-    "intermediate_size": "hidden",
     "patch_size": "cell",
     "num_register_tokens": "registers",
     "use_swiglu_ffn": "gated",

@@ -102,8 +102,7 @@ def class_probability(
 ) -> Float[np.ndarray, " picture"]:
     """The static ensemble's."""
     batch = [classifier.prepare(picture) for picture in pictures]
-    logits = classifier.logits(batch).members[classifier.sampler]
-    return to_probabilities(logits).mean(axis=(1, 2, 3))[:, label]
+    return classifier.decide(batch, classifier.logits(batch)).votes.static[:, label]
 
 
 def occlusion_evidence(classifier: Classifier, picture: Image.Image, label: int) -> Float[np.ndarray, "row column"]:

@@ -32,6 +32,10 @@ from mcua_jax.training.stored_features import Chunks, copy_stored
 _READ_ROWS = 64
 
 
+def in_parts(rows: Pairs) -> list[Pairs]:
+    return np.array_split(rows, len(rows) // _READ_ROWS + 1)
+
+
 class ScoringBatch(NamedTuple):
     """Features for the members and, if they are wanted, for the patch vote."""
 
@@ -62,9 +66,6 @@ class FeatureTable:
         places = np.concatenate([np.flatnonzero(is_cached), np.flatnonzero(~is_cached)])
         return jax.tree.map(lambda *parts: np.concatenate(parts)[np.argsort(places)], features, computed)
 
-    def read_in_parts(self, rows: Pairs) -> Iterator[Features]:
-        return map(self.read, np.array_split(rows, len(rows) // _READ_ROWS + 1))
-
     def take(self, rows: Pairs) -> Features:
         """The same on the devices."""
         slots = self.slots[*rows.T]
@@ -75,7 +76,7 @@ class FeatureTable:
     def means(self) -> Iterator[Float[np.ndarray, "image feature"]]:
         """The mean features of every image's plain view, in parts."""
         rows = pairs(np.arange(len(self.slots)), views=np.arange(1))
-        return (features.mean() for features in self.read_in_parts(rows))
+        return (self.read(part).mean() for part in in_parts(rows))
 
     def scoring_batches(self, images: Int[np.ndarray, " image"], views: int, votes: bool) -> Iterator[ScoringBatch]:
         """The last one is padded."""

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mcua_jax import devices
 from mcua_jax.config import Context
+from mcua_jax.files import write_json
 from mcua_jax.models.branch import with_patch_logits
 from mcua_jax.models.context import ContextNetwork
 from mcua_jax.models.graph import Graph, Tree, Variables
@@ -19,7 +20,7 @@ from mcua_jax.training import checkpoints, storage
 from mcua_jax.training.job import MEMBERS
 from mcua_jax.training.loop import Plan, Task, optimise
 from mcua_jax.training.optimiser import DEFAULT_OPTIMISER, TrainState, gradient_step, start_training, step_count
-from mcua_jax.training.probe import fit_probe
+from mcua_jax.training.probe import Probe, fit_probe
 from mcua_jax.training.storage import FoldMembers
 from mcua_jax.training.training_set import TrainingSet
 
@@ -30,8 +31,7 @@ def fit_members(data: TrainingSet, finetuned_head: Tree) -> FoldMembers:
     run, model, settings = job.run, job.model, job.config.finetune
     if not storage.head_path(run, job.name, fold).exists():
         needs_probe = model.backbone.module.is_frozen or settings.refit_head
-        head = fit_probe(*data.sample, data.class_weights, settings) if needs_probe else finetuned_head
-        storage.save_head(run, job.name, fold, head)
+        _save_probe(data, fit_probe(data) if needs_probe else Probe(finetuned_head))
     head = storage.restore_head(run, model, fold)
     members = FoldMembers(head, variables=[], draws=[])
     for number in range(len(model.networks)):
@@ -46,6 +46,16 @@ def fit_members(data: TrainingSet, finetuned_head: Tree) -> FoldMembers:
         members.variables.append(variables)
         members.draws.append(draws)
     return members
+
+
+def _save_probe(data: TrainingSet, probe: Probe) -> None:
+    """The head comes last, since it marks the probe as done."""
+    run, branch = data.job.run, data.job.name
+    if probe.inner_heads is not None:
+        storage.save_inner_heads(run, branch, data.fold, probe.inner_heads)
+    if probe.choice is not None and devices.is_writer():
+        write_json(run.choice_file(branch, data.fold), probe.choice)
+    storage.save_head(run, branch, data.fold, probe.head)
 
 
 def step_settings(data: TrainingSet) -> Context:

@@ -2,6 +2,7 @@
 
 BRANCH/backbone                the variables that folds share, and each fold's own
 BRANCH/foldN/head              the patch head that the fold's members read
+BRANCH/foldN/inner_heads       a cross-validated probe's heads, each fitted without one inner fold
 BRANCH/foldN/contextM          a context network's variables
 BRANCH/foldN/contextM.SAMPLER  its draws
 BRANCH/foldN/optimiserM        the last state of a user's optimiser, which a sampler may read
@@ -115,6 +116,18 @@ def save_head(run: Run, branch: str, fold: int, head: Tree) -> None:
 def restore_head(run: Run, model: BranchModel, fold: int) -> Tree:
     path = head_path(run, model.branch.name, fold)
     return _variables(path, checkpoints.load(path), model.backbone, model.branch.architecture).params["head"]
+
+
+def save_inner_heads(run: Run, branch: str, fold: int, heads: Tree) -> None:
+    path = run.checkpoint(branch, f"fold{fold}/inner_heads")
+    if not path.exists():
+        checkpoints.save(path, heads)
+
+
+def restore_inner_heads(run: Run, branch: str, fold: int) -> Tree | None:
+    """None unless the branch has a cross-validated probe."""
+    path = run.checkpoint(branch, f"fold{fold}/inner_heads")
+    return checkpoints.load(path) if path.exists() else None
 
 
 def restore_network(run: Run, model: BranchModel, fold: int, number: int) -> tuple[Variables, dict[str, Draws]]:

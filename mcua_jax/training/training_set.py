@@ -12,16 +12,18 @@ from jaxtyping import Float, Int, PRNGKeyArray
 
 from mcua_jax import devices
 from mcua_jax.data.bag_rows import BagRows
+from mcua_jax.models.branch import with_held_out_logits
+from mcua_jax.models.graph import Tree
 from mcua_jax.models.losses import FeatureBatch
+from mcua_jax.training import storage
 from mcua_jax.training.bag_table import BagTable
 from mcua_jax.training.batches import class_weights, shuffled
 from mcua_jax.training.extraction import ImagesNeeded, Pairs, pairs, training_views
-from mcua_jax.training.features import FeatureTable, extract_features
-from mcua_jax.training.job import Job, training_images
-from mcua_jax.training.probe import Pooled, mean_and_std
+from mcua_jax.training.features import FeatureTable, extract_features, in_parts
+from mcua_jax.training.job import Job, inner_folds, training_images
 from mcua_jax.training.storage import Backbones
 
-_SAMPLE_VALUES = 2**27  # what the probe and the normaliser may hold in memory at once
+Pooled = Float[np.ndarray, "row patch feature"]
 Statistic = Float[np.ndarray, " feature"]
 
 
@@ -54,8 +56,13 @@ class TrainingSet:
         return class_weights(job.images.labels[self.images], len(job.run.classes), job.config.balance_classes)
 
     def batch(self, rows: Pairs) -> FeatureBatch:
+        """After a cross-validated probe, its patch logits are those of heads that never saw these images."""
         labels = self.job.images.labels[rows[:, 0]]
-        return FeatureBatch(self.table.take(rows), labels, self.class_weights[labels])
+        features = self.table.take(rows)
+        if self._inner_heads is not None:
+            add_logits = jax.jit(with_held_out_logits, out_shardings=devices.replicated())
+            features = add_logits(self._inner_heads, self.inner_folds[rows[:, 0]], features)
+        return FeatureBatch(features, labels, self.class_weights[labels])
 
     def batch_at(self, seed: tuple[int, ...], step: int) -> FeatureBatch:
         return self.batch(self.rows[shuffled(seed, len(self.rows), step, self.job.config.context.batch_size)])
@@ -69,27 +76,45 @@ class TrainingSet:
         return (self.batch(self.rows[start : start + size]) for start in range(0, len(self.rows), size))
 
     @cached_property
-    def sample(self) -> tuple[Pooled, Int[np.ndarray, " row"]]:
-        """For the probe: pooled features and labels of all rows or, in a large set, of as many as fit in memory.
+    def probe_rows(self) -> Pairs:
+        """A bag's label need not hold for each of its patches, so its mean stands for it, as one row."""
+        return pairs(self.images, np.arange(1)) if isinstance(self.table, BagTable) else self.rows
 
-        A bag's label need not hold for each of its patches, so its mean stands for it.
-        """
-        job, table = self.job, self.table
-        if isinstance(table, BagTable):
-            return np.stack(table.bags.means)[self.images, None], job.images.labels[self.images]
-        spec = job.model.feature_spec
-        room = max(_SAMPLE_VALUES // (spec.patches * spec.features), 1)
-        order = np.random.default_rng(job.config.seed).permutation(len(self.rows))
-        rows = self.rows[np.sort(order[:room])]
-        pooled = np.concatenate([part.pooled for part in table.read_in_parts(rows)], dtype=np.float32)
-        return pooled, job.images.labels[rows[:, 0]]
+    def pooled_parts(self, rows: Pairs) -> Iterator[tuple[Pooled, Int[np.ndarray, " row"]]]:
+        """The features and labels of some of the `probe_rows`, a few at a time."""
+        table = self.table
+        for part in in_parts(rows):
+            images = part[:, 0]
+            if isinstance(table, BagTable):
+                pooled = np.stack([table.bags.means[image] for image in images])[:, None]
+            else:
+                pooled = table.read(part).pooled
+            yield pooled.astype(np.float32, copy=False), self.job.images.labels[images]
 
     @cached_property
     def mean_and_std(self) -> tuple[Statistic, Statistic]:
         """Over the patches."""
-        table = self.table
+        from sklearn.preprocessing import StandardScaler
+
+        scaler, table = StandardScaler(), self.table
+        for pooled, _ in self.pooled_parts(self.probe_rows):
+            scaler.partial_fit(pooled.reshape(-1, pooled.shape[-1]))
         within_bags = np.stack(table.bags.variances)[self.images].mean(axis=0) if isinstance(table, BagTable) else 0
-        return mean_and_std(self.sample[0], within_bags)
+        std = np.sqrt(scaler.var_ + within_bags)
+        # A feature that is all but constant in training must not dominate when a new image moves it.
+        floor = 0.05 * np.median(std) + 1e-6
+        return scaler.mean_.astype(np.float32), np.maximum(std, floor).astype(np.float32)
+
+    @cached_property
+    def inner_folds(self) -> Int[np.ndarray, " image"]:
+        """For every image of the run, with -1 for those outside this set."""
+        folds = np.full(len(self.job.images.labels), -1)
+        folds[self.images] = inner_folds(self.job.images[self.images], self.job.config.split == "patient")
+        return folds
+
+    @cached_property
+    def _inner_heads(self) -> Tree | None:
+        return devices.replicate(storage.restore_inner_heads(self.job.run, self.job.name, self.fold))
 
 
 def training_sets(job: Job, backbones: Backbones, folds: Sequence[int], votes: bool) -> Iterator[TrainingSet]:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Float, Int
+from scipy import special
 
 from mcua_jax.errors import Unscorable, UserError
 from mcua_jax.registry import Registry
@@ -14,6 +15,8 @@ from mcua_jax.uncertainty.scores import FeatureScore, LogitScore, MemberScore, S
 
 Distances = Callable[[FeatureScore], Float[np.ndarray, "image member"]]
 _STACKING_ITERATIONS = 100
+_SHARPNESS = 8  # a member's earned weight halves for each 0.087 of log loss
+_SMOOTHING = 0.01  # so that one confident error cannot undo a member
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,10 +71,14 @@ class Record(NamedTuple):
 
 
 class Ballot(NamedTuple):
-    """A member votes with its weight if its uncertainty is below the threshold. No voter means a referral."""
+    """A member votes with its weight if its uncertainty is below the threshold. No voter means a referral.
+
+    `static_weights` make the static ensemble, and so the best guess, a weighted mean of the members too.
+    """
 
     weights: Float[np.ndarray, "image member"]
     uncertainty: Float[np.ndarray, "image member"]
+    static_weights: Float[np.ndarray, "#image member"] | float = 1.0
 
 
 class Combiner(Protocol):
@@ -140,6 +147,34 @@ def weighted_mean(members: Members, score: Score, record: Record) -> Ballot:
     """
     member_weights = 1 / (members.uncertainty(score) + 1e-12)
     return as_one(members, score, member_weights)
+
+
+@COMBINERS.register("earned_mean")
+def earned_mean(members: Members, score: Score, record: Record) -> Ballot:
+    """The members vote as one, with their `earned_weights`, which the static ensemble takes too.
+
+    >>> from mcua_jax.uncertainty.scores import entropy
+    >>> members = Members(np.array([[[[0.6, 0.4]], [[0.5, 0.5]]]]))
+    >>> earned_mean(members, entropy, Record(members.means, labels=np.array([0]))).weights.round(2).tolist()
+    [[0.81, 0.19]]
+    """
+    member_weights = earned_weights(record)
+    return as_one(members, score, member_weights)._replace(static_weights=member_weights)
+
+
+def earned_weights(record: Record) -> Float[np.ndarray, " member"]:
+    """`softmax(-8 * loss)` of each member's held-out log loss, in which every class counts equally.
+
+    Members that do about as well share the vote evenly, where stacking would chase the noise of a few patients.
+
+    >>> means = np.array([[[0.9, 0.1], [0.88, 0.12], [0.5, 0.5]]])
+    >>> earned_weights(Record(means, labels=np.array([0]))).round(2).tolist()
+    [0.54, 0.45, 0.01]
+    """
+    labels = record.labels
+    likelihood = record.means[np.arange(len(labels)), :, labels]
+    losses = np.average(-np.log(likelihood + _SMOOTHING), axis=0, weights=1 / np.bincount(labels)[labels])
+    return special.softmax(-_SHARPNESS * losses)
 
 
 @COMBINERS.register("stacking")

@@ -25,6 +25,10 @@ Thresholds = Float[np.ndarray, " image"] | float
 UNCERTAIN = "uncertain"
 
 
+def _static_weights(ballot: Ballot) -> Float[np.ndarray, "image member"]:
+    return np.broadcast_to(ballot.static_weights, ballot.weights.shape)
+
+
 @dataclass(frozen=True)
 class Votes:
     """The ballots of one or more fold models. Each is gated on its own, and a majority of them must answer."""
@@ -32,6 +36,7 @@ class Votes:
     means: Float[np.ndarray, "image model member class"]
     member_weights: Float[np.ndarray, "image model member"]
     member_uncertainty: Float[np.ndarray, "image model member"]
+    static_weights: Float[np.ndarray, "image model member"] | float = 1.0
 
     @classmethod
     def of(cls, models: Sequence[Members], ballots: Sequence[Ballot]) -> "Votes":
@@ -39,12 +44,14 @@ class Votes:
             means=np.stack([members.means for members in models], axis=1),
             member_weights=np.stack([ballot.weights for ballot in ballots], axis=1),
             member_uncertainty=np.stack([ballot.uncertainty for ballot in ballots], axis=1),
+            static_weights=np.stack([_static_weights(ballot) for ballot in ballots], axis=1),
         )
 
     @cached_property
     def static(self) -> Float[np.ndarray, "image class"]:
-        """The static ensemble: the mean of every member."""
-        return self.means.mean(axis=(1, 2))
+        """The static ensemble: the mean of every member, with weights that do not depend on the image."""
+        weights = np.broadcast_to(np.expand_dims(self.static_weights, -1), self.means.shape)
+        return np.average(self.means, axis=(1, 2), weights=weights)
 
     @cached_property
     def uncertainty(self) -> Float[np.ndarray, " image"]:
@@ -128,16 +135,16 @@ def cross_fit(
     """
     if len(np.unique(folds)) < 2:
         raise ValueError("cross-fitting needs at least two folds")
-    member_weights = np.empty(members.samples.shape[:2])
-    uncertainty = np.empty(members.samples.shape[:2])
+    member_weights, uncertainty, static_weights = np.empty((3, *members.samples.shape[:2]))
     thresholds = np.empty(len(labels))
     for fold in np.unique(folds):
         in_fold = folds == fold
         ballot = combiner(members, score, Record(members.means[~in_fold], labels[~in_fold]))
         member_weights[in_fold] = ballot.weights[in_fold]
         uncertainty[in_fold] = ballot.uncertainty[in_fold]
+        static_weights[in_fold] = _static_weights(ballot)[in_fold]
         thresholds[in_fold] = referral_threshold(ballot.uncertainty[~in_fold].min(axis=1), target_referral)
-    return Votes.of([members], [Ballot(member_weights, uncertainty)]), thresholds
+    return Votes.of([members], [Ballot(member_weights, uncertainty, static_weights)]), thresholds
 
 
 def fit_gate(

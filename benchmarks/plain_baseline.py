@@ -1,0 +1,49 @@
+"""What a preset must beat: logistic regression on a frozen DenseNet-121's features of the whole image."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import mcua_jax
+from mcua_jax.config import Branch, Config, Member
+from mcua_jax.data.folds import TEST
+from mcua_jax.evaluation.rule import Rule
+from mcua_jax.evaluation.scored import ScoredSet
+from mcua_jax.run import Logits
+
+WEIGHTS = "timm/densenet121.tv_in1k"
+RULE = Rule("plain", "top_probability", "static_mean")
+_BATCH = 4
+
+
+def whole_image_features(sources: Sequence, weights: str = WEIGHTS) -> np.ndarray:
+    """The last layer's mean, for each image squeezed to 224x224."""
+    branch = Branch("plain", "densenet121", weights, (Member("whole"),), size=(224, 224), keep_aspect=False)
+    model = mcua_jax.init(Config("plain", (branch,)), classes=2, kernels="fast")
+    batches = (model.prepare(sources[start : start + _BATCH]) for start in range(0, len(sources), _BATCH))
+    return np.concatenate([model.embed(model.params, inputs)["plain"][:, 0] for inputs in batches])
+
+
+def score_plainly(scored: ScoredSet, features: np.ndarray) -> ScoredSet:
+    """The set with the baseline's logits, from a model for each of the run's folds. `features` are of all its images."""
+    images = scored.run.images()
+    by_fold = []
+    for fold in range(scored.run.config.folds):
+        training = ~np.isin(images.folds, (fold, TEST))
+        classifier = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced", max_iter=1000))
+        classifier.fit(features[training].astype(np.float64), images.labels[training])
+        scores = classifier.decision_function(features)
+        # With two classes scikit-learn gives only the log odds.
+        by_fold.append(np.stack([np.zeros_like(scores), scores], axis=1) if scores.ndim == 1 else scores)
+    logits = np.stack(by_fold, axis=1)[:, :, None, None]
+
+    held_out_rows = np.flatnonzero(images.folds != TEST)
+    held_out_logits = logits[held_out_rows, images.folds[held_out_rows], None]
+    held_out = replace(scored.held_out or scored, logits=Logits({RULE.sampler: held_out_logits}, {}))
+    if scored.held_out is None:
+        return held_out
+    return replace(scored, logits=Logits({RULE.sampler: logits[images.folds == TEST]}, {}), held_out=held_out)
