@@ -3,7 +3,7 @@
     python benchmarks/cohorts.py --out=FOLDER [--config=laptop] [--samplers=laplace,sgld] [NAME=]SOURCE ...
 
 A SOURCE is what `mcua train --data` takes. The runs stay in FOLDER, so a stopped call resumes, and the tables go to
-FOLDER/results.md. Each seed also cuts the folds anew. Further samplers are drawn for the first seed.
+FOLDER/PRESET.md. Each seed also cuts the folds anew. Further samplers are drawn for the first seed.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import plain_baseline
 import mcua_jax
 from mcua_jax.cli.tuning import tune_process
 from mcua_jax.config import Config
+from mcua_jax.data.scan import holds_bags
 from mcua_jax.data.sources import open_source
 from mcua_jax.evaluation.comparison import Cohort, Entrant, Method, compare_entrants, outcome_of
 from mcua_jax.evaluation.comparison_tables import TITLES, as_text
@@ -54,6 +55,9 @@ class Trial:
 
 
 def run_trial(name: str, source: str, config: Config, options: argparse.Namespace) -> Trial:
+    examples = open_source(source, config.magnification).examples
+    if holds_bags(examples):
+        raise mcua_jax.UserError(f"{source} holds feature files, and the baseline needs images.")
     runs = []
     for seed in range(options.seeds):
         changes: dict[str, object] = {"seed": seed, "fold_seed": seed}
@@ -65,8 +69,7 @@ def run_trial(name: str, source: str, config: Config, options: argparse.Namespac
     # `train` has refused the folder if its images have changed, so these features are still theirs.
     file = runs[0].run.folder / "plain_baseline.npy"
     if not file.exists():
-        sources = [example.source for example in open_source(source, config.magnification).examples]
-        np.save(file, plain_baseline.whole_image_features(sources))
+        np.save(file, plain_baseline.whole_image_features([example.source for example in examples]))
     return Trial(name, runs, [plain_baseline.score_plainly(scored, np.load(file)) for scored in runs])
 
 
@@ -127,6 +130,9 @@ def ablation(trials: Sequence[Trial]) -> str:
 
 
 def gates(trials: Sequence[Trial]) -> str:
+    """Test sides are left out where there are other cohorts, so that choosing by this table does not spend them."""
+    trials = [trial for trial in trials if trial.runs[0].held_out is None] or trials
+
     def mean_aurc(score: str, combiner: str) -> str:
         areas = []
         for trial in trials:
@@ -172,7 +178,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     config = mcua_jax.load_config(options.config)
     trials = [run_trial(name, source, config, options) for name, source in options.cohorts]
     text = "\n\n".join(make(trials) for make in (headline, ablation, gates, samplers))
-    (options.out / "results.md").write_text(f"{text}\n", encoding="utf-8")
+    (options.out / f"{config.name}.md").write_text(f"{text}\n", encoding="utf-8")
     print(text)
 
 

@@ -29,7 +29,7 @@ def whole_image_features(sources: Sequence, weights: str = WEIGHTS) -> np.ndarra
 
 
 def score_plainly(scored: ScoredSet, features: np.ndarray) -> ScoredSet:
-    """The set with the baseline's logits, from a model for each of the run's folds. `features` are of all its images."""
+    """The set with the baseline's logits, from a model for each of the run's folds. `features` are of its images."""
     images = scored.run.images()
     by_fold = []
     for fold in range(scored.run.config.folds):

@@ -2,7 +2,7 @@
 
     python benchmarks/scaling.py
 
-It runs `laptop` on an eighth of the patch size. The features are as many and as large, but far quicker to make.
+It runs `laptop` on a seventh of the patch size. The features are as many and as large, but far quicker to make.
 """
 
 import tempfile
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from commands import measure, write_training_images
 
-SMALL = {"short_side": 42, "patch": 28, "context_stride": 14, "vote_stride": 14}
+SMALL = {"short_side": 48, "patch": 32, "context_stride": 16, "vote_stride": 16}
 
 if __name__ == "__main__":
     flags = ["--config=laptop", *(f"--config.branches.{name}={value}" for name, value in SMALL.items())]

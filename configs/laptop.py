@@ -15,7 +15,7 @@ def get_config() -> Config:
         name="dinov2",
         architecture="vit",
         weights="facebook/dinov2-small",
-        # The same members in every branch, so that no branch has more votes to begin with.
+        # Few patterns, so that a branch with a larger grid does not outvote the others.
         members=tuple(map(Member, ("singles", "pairs", "whole"))),
         trained_blocks=0,
         # Middle blocks describe texture, which the last ones have traded for everyday objects.

@@ -1,5 +1,6 @@
 """Every setting of a run, frozen and validated. docs/configuration.md explains each one."""
 
+import re
 from collections.abc import Collection
 from dataclasses import field, replace
 from typing import Annotated, Literal
@@ -18,6 +19,16 @@ Seed = Annotated[int, Field(ge=0, lt=2**31)]
 MeanAndStd = tuple[tuple[float, float, float], tuple[PositiveFloat, PositiveFloat, PositiveFloat]]
 RAW_PIXELS: MeanAndStd = ((0, 0, 0), (1, 1, 1))
 FEATURE_FILES = "feature_files"  # the architecture of a branch that reads bags of features in place of images
+
+
+def hub_name(weights: str) -> tuple[str, str | None]:
+    """The repository and the revision that a branch's `weights` name. timm's spelling is accepted.
+
+    >>> hub_name("hf-hub:owner/model@v2"), hub_name("owner/model")
+    (('owner/model', 'v2'), ('owner/model', None))
+    """
+    repository, _, revision = re.sub(r"^hf[-_]hub:", "", weights).partition("@")
+    return repository, revision or None
 
 
 @dataclass(frozen=True, config=_STRICT)
@@ -54,7 +65,8 @@ class Branch:
     @property
     def stated_statistics(self) -> MeanAndStd | None:
         """What replaces the weights' own input statistics. Other weights than `raw_pixels_for` keep theirs."""
-        return self.input_statistics or (RAW_PIXELS if self.weights in self.raw_pixels_for else None)
+        repository, _ = hub_name(self.weights)
+        return self.input_statistics or (RAW_PIXELS if repository in self.raw_pixels_for else None)
 
     @property
     def frame(self) -> Size:
@@ -239,5 +251,4 @@ def _resolve_branch(branch: Branch, image_size: Size) -> Branch:
                 f"Member {member.name} of {branch.name} needs tuples of one length on a {rows}x{columns} grid. "
                 "Change its tuples, or the branch's size or context_stride."
             )
-    statistics = branch.stated_statistics
-    return replace(branch, size=size, members=tuple(members), input_statistics=statistics, raw_pixels_for=())
+    return replace(branch, size=size, members=tuple(members))

@@ -53,6 +53,9 @@ def continuing(run: Run, config: Config) -> Config:
 def _fixed_fields(config: Config, is_finished: bool) -> dict[str, Any]:
     deciding = config.gate.samplers[0]
     fields = {name: value for name, value in to_dict(config).items() if name not in FREE_SETTINGS}
+    for branch, stored in zip(config.branches, fields["branches"], strict=True):
+        # Either setting can state the same statistics.
+        stored.update(input_statistics=branch.stated_statistics, raw_pixels_for=None)
     fields["gate"]["samplers"] = deciding
     fields["samplers"] = {deciding: config.sampler_settings[deciding]} if is_finished else {}
     return fields

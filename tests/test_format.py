@@ -79,6 +79,8 @@ def test_predict_gives_the_released_table(name, released, tmp_path, monkeypatch,
 def test_eval_gives_the_released_figures(name, released, tmp_path):
     def rounded(path):
         metrics = json.loads(path.read_text(), parse_float=lambda text: float(f"{float(text):.6g}"))
+        for member in metrics["members"]:
+            member.pop("weight", None)
         # A plugin that another test has loaded adds rules of its own.
         return metrics | {"rules": [row for row in metrics["rules"] if row["combiner"] == "hard_gate"][:5]}
 

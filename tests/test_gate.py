@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from mcua_jax.uncertainty.combiners import COMBINERS, Ballot, Members, Record, hard_gate, stacking_weights
-from mcua_jax.uncertainty.gate import Votes, cross_fit, referral_threshold
+from mcua_jax.uncertainty.gate import Votes, cross_fit, fit_gate, referral_threshold
 from mcua_jax.uncertainty.risk_control import certify
 from mcua_jax.uncertainty.scores import SCORES, entropy, to_probabilities
 from mcua_jax.uncertainty.temperature import cross_fit_temperature, fit_temperature
@@ -123,6 +123,19 @@ def test_a_fold_has_no_say_in_its_own_threshold_weights_or_temperature(name):
 def test_stacking_favours_the_member_that_is_right():
     means = np.stack([0.8 * np.eye(3)[(LABELS + shift) % 3] + 0.2 / 3 for shift in (1, 0)], 1)
     assert stacking_weights(Record(means, LABELS))[1] > 0.95
+
+
+def test_earned_weights_rescue_the_best_guess_from_a_majority_of_poor_members():
+    logits = noisy_logits((LABELS + 1) % 3)
+    logits[:, 0] = noisy_logits(LABELS)[:, 0]
+    members = Members.from_logits(logits)
+
+    def accuracy(combiner):
+        held_out, _ = cross_fit(members, LABELS, FOLDS, entropy, COMBINERS[combiner], 0.1)
+        vote, _ = fit_gate(members, LABELS, entropy, COMBINERS[combiner], 0.1)
+        return [np.mean(votes.static.argmax(axis=1) == LABELS) for votes in (held_out, vote([members] * 2))]
+
+    assert max(accuracy("static_mean")) < 0.3 and min(accuracy("earned_mean")) > 0.8
 
 
 def test_temperature_undoes_a_known_sharpening():

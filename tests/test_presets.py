@@ -158,8 +158,23 @@ def test_a_preset_survives_being_stored(preset):
 
 
 def test_small_images_keep_the_members_that_fit():
-    (branch,) = resolve(load_config("laptop"), (96, 96)).branches
-    assert branch.size == (224, 224) and [member.tuples for member in branch.members] == [((0,),), ((0,),)]
+    branch, *_ = resolve(load_config("laptop"), (96, 96)).branches
+    assert [member.tuples for member in branch.members] == [((0,),), ((0,),)]
+
+
+@pytest.mark.parametrize(
+    ("image_size", "frames"),
+    [
+        ((2048, 1536), [(448, 336), (224, 168), (299, 224)]),
+        ((256, 256), [(224, 224), (112, 112), (224, 224)]),
+        ((50, 50), [(112, 112), (56, 56), (112, 112)]),
+        ((16, 8), [(112, 56)] * 3),
+    ],
+)
+def test_the_scales_follow_the_images(image_size, frames):
+    config = resolve(load_config("laptop"), image_size)
+    assert [branch.size for branch in config.branches] == frames
+    assert resolve(config, image_size) == config
 
 
 def test_overrides_reach_lists_and_unset_fields():
@@ -172,8 +187,10 @@ def test_overrides_reach_lists_and_unset_fields():
         "gate.samplers": "laplace,swag",
         "balance_classes": "true",
         "magnification": "100",
+        "finetune.probe_penalty": "1,10",
     }
     config = load_config("mcua", changes)
+    assert config.finetune.probe_penalty == (1, 10)
     assert [branch.weights for branch in config.branches] == ["007"] * 3
     assert [branch.size for branch in config.branches] == [(448, 336), (300, 224), (448, 336)]
     assert (config.finetune.steps, config.finetune.learning_rate, config.branches[0].trained_blocks) == (3, 1e-3, "all")

@@ -191,9 +191,9 @@ def fold_weights(folder, fold):
     [
         {"branches__trained_blocks": 1, "finetune__frozen_norm": "batch", "gate__samplers": "mc_dropout,laplace"},
         {"branches__trained_blocks": 1, "augmentation": "stain", "finetune__refit_head": True},
-        {"branches__trained_blocks": 0},
+        {"branches__trained_blocks": 0, "finetune__probe_penalty": (0.1, 3), "context__network": "vote"},
     ],
-    ids=["own statistics", "shared frozen pass", "shared features"],
+    ids=["own statistics", "shared frozen pass", "shared features and a cross-validated probe"],
 )
 def test_a_folds_weights_ignore_its_held_out_pixels_and_labels(changes, manifest, tmp_path, monkeypatch):
     dataset, config = open_source(manifest), tiny(**changes)

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from parity import cases
 from safetensors.numpy import save_file
 
-from mcua_jax import UserError, load_config
+from mcua_jax import UserError, load_config, train
 from mcua_jax.config import RAW_PIXELS, Branch, Member, resolve
 from mcua_jax.models.backbone import describe_backbone
 from mcua_jax.models.pretrained import Pretrained, load_pretrained
@@ -141,11 +141,28 @@ def test_missing_shards_are_fetched_from_the_commit_of_their_index(cached_model,
 
     def download(repository, file, revision):
         if (repository, revision) != ("lab/large", COMMIT) or not (remote / file).exists():
-            raise FileNotFoundError(file)
+            raise huggingface_hub.errors.LocalEntryNotFoundError(file)
         return remote / file
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     np.testing.assert_equal(load_pretrained("lab/large").tensors, tensors)
+
+
+@pytest.mark.slow
+def test_foundation_trains_over_seeded_weights_of_midnights_shape(cached_model, manifest, tmp_path_factory):
+    """Every tensor has its real shape, but only the first of the 40 blocks is there."""
+    sizes = {32: 1536, 88: 4096, 176: 8192, 8: 14, 122: 1370}
+    tiny = CHECKPOINTS["midnight"]
+    shapes = {name: [sizes.get(n, n) for n in shape] for name, shape in tiny["shapes"].items() if ".1." not in name}
+    config = {"hidden_size": 1536, "num_attention_heads": 24, "num_hidden_layers": 1, "patch_size": 14}
+    folder = cached_model("kaiko-ai/midnight")
+    save_file(cases.seeded_tensors(shapes), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(tiny["config"] | config))
+    brief = load_config("foundation", {"folds": 2, "branches.max_zoom": 0.5, "context.steps": 5})
+    result = train(brief, manifest, tmp_path_factory.mktemp("run"))
+    spec = json.loads((result.folder / "checkpoints/fine/backbone.json").read_text())
+    assert (spec["heads"], spec["hidden"], spec["gated"], spec["statistics"]) == (24, 4096, True, [[0.5] * 3] * 2)
+    assert result.metrics["static"]["accuracy"] > 0.5
 
 
 def test_midnight_gets_the_statistics_of_its_card(cached_model):
@@ -159,7 +176,8 @@ def test_the_papers_raw_pixels_do_not_outlive_their_weights(preset, tmp_path):
         config = load_config(preset, {f"branches.{name}": value for name, value in changes.items()})
         return resolve(config, (448, 336)).branches[0]
 
-    assert first_branch().input_statistics == RAW_PIXELS
+    assert first_branch().stated_statistics == RAW_PIXELS
+    assert first_branch(weights=f"hf-hub:{first_branch().weights}").stated_statistics == RAW_PIXELS
     swapped = first_branch(architecture="vit", weights=write_vit(tmp_path))
     assert describe_backbone(swapped, load_pretrained(swapped.weights))["statistics"] == tuple(PROCESSOR.values())
-    assert first_branch(weights=tmp_path, input_statistics=HALF).input_statistics == HALF
+    assert first_branch(weights=tmp_path, input_statistics=HALF).stated_statistics == HALF

@@ -66,7 +66,7 @@ COMMANDS = {
             Flag("compare", "Other runs on the same images, separated by commas.", flags.DEFINE_list, []),
             Flag("sampler", "Another of the run's samplers."),
             Flag("score", "std, entropy, mutual_information, top_probability, margin or your own."),
-            Flag("combiner", "hard_gate, static_mean, weighted_mean, stacking or your own."),
+            Flag("combiner", "hard_gate, static_mean, weighted_mean, earned_mean, stacking or your own."),
             _LEAKS,
             _PLUGIN,
         ),

@@ -12,11 +12,11 @@ import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from mcua_jax.config import RAW_PIXELS
+from mcua_jax.config import RAW_PIXELS, hub_name
 from mcua_jax.errors import UserError, first_few
 from mcua_jax.models.graph import Tree
 from mcua_jax.models.torch_file import read_torch_file
-from mcua_jax.models.weight_files import hub_name, locate
+from mcua_jax.models.weight_files import locate
 
 Tensors = dict[str, np.ndarray]
 KeyMap = tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...]
@@ -75,7 +75,11 @@ def _read_tensors(file: Path) -> Tensors:
 
 
 def _read_json(file: Path | None) -> dict[str, Any]:
-    return json.loads(file.read_bytes()) if file else {}
+    """Without the settings that are null."""
+    settings = json.loads(file.read_bytes()) if file else {}
+    if not isinstance(settings, dict):
+        raise ValueError(f"{file} holds no settings")
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _statistics_in(settings: dict[str, Any]) -> Statistics | None:

@@ -56,7 +56,7 @@ def complete(shape: Spec, pretrained: Pretrained) -> Spec:
     """Adds what no tensor shows to the sizes that the tensors give. Nothing is guessed."""
     name, config = pretrained.name, pretrained.config
     stated = stated_sizes(config)
-    if conflicts := [key for key, size in shape.items() if stated.get(key, size) != size]:
+    if conflicts := [key for key, size in shape.items() if stated.get(key, size) not in (size, [size, size])]:
         key = conflicts[0]
         problem = f"has a config.json of another model: its {key} is {stated[key]}, and the tensors' is {shape[key]}"
         _require(pretrained, problem, [key for key in _REMEDIES if pretrained.sources.get(key) not in (CARD, SETTING)])

@@ -1,14 +1,15 @@
 """Finding a checkpoint's files, from a file, a folder or a name on the Hugging Face hub."""
 
 import json
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from mcua_jax.config import hub_name
 from mcua_jax.errors import UserError
+from mcua_jax.progress import log
 
 _INDEX = ".index.json"  # lists the shards of a large checkpoint
 _USUAL_NAMES = ("model.safetensors", f"model.safetensors{_INDEX}", "pytorch_model.bin", f"pytorch_model.bin{_INDEX}")
@@ -20,16 +21,6 @@ class WeightFiles(NamedTuple):
 
     shards: list[Path]
     find: Find
-
-
-def hub_name(name: str) -> tuple[str, str | None]:
-    """The repository and the revision. timm's spelling is accepted.
-
-    >>> hub_name("hf-hub:owner/model@v2"), hub_name("owner/model")
-    (('owner/model', 'v2'), ('owner/model', None))
-    """
-    repository, _, revision = re.sub(r"^hf[-_]hub:", "", name).partition("@")
-    return repository, revision or None
 
 
 def locate(name: str) -> WeightFiles:
@@ -93,6 +84,7 @@ def _from_hub(name: str) -> Path:
 def _in_same_commit(name: str, weights: Path, file: str) -> Path | None:
     """None if the model has no such file, or if it is not cached and the hub cannot be reached."""
     import huggingface_hub
+    from huggingface_hub import errors
 
     repository, _ = hub_name(name)
     commit = weights.parent.name
@@ -101,5 +93,10 @@ def _in_same_commit(name: str, weights: Path, file: str) -> Path | None:
         return Path(cached) if isinstance(cached, str) else None
     try:
         return Path(huggingface_hub.hf_hub_download(repository, file, revision=commit))
-    except OSError:
+    except errors.RemoteEntryNotFoundError:
         return None
+    except errors.LocalEntryNotFoundError:
+        log.warning(f"The hub cannot be reached to see if {name} has a {file}, and the cache has none.")
+        return None
+    except OSError as error:
+        raise UserError(f"Cannot fetch {file} of {name}: {error}") from error

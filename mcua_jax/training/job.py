@@ -12,15 +12,13 @@ from jaxtyping import Int, PRNGKeyArray
 from mcua_jax import devices
 from mcua_jax.config import Branch, Config
 from mcua_jax.data.bag_rows import BagRows
-from mcua_jax.data.duplicates import duplicate_pairs
-from mcua_jax.data.folds import TEST, group_images
+from mcua_jax.data.folds import TEST
 from mcua_jax.data.scan import Scan, framing
 from mcua_jax.models.branch import BranchModel
 from mcua_jax.run import Images, Run
 from mcua_jax.training.batches import DeviceRows
 
 FINETUNING, FEATURES, MEMBERS = range(3)  # what a key is for
-_MOST_INNER_FOLDS = 4
 
 
 @dataclass(frozen=True)
@@ -77,23 +75,6 @@ def branch_keys(config: Config, branch: Branch, seed: int) -> PRNGKeyArray:
 
 def training_images(images: Images, fold: int) -> Int[np.ndarray, " image"]:
     return np.flatnonzero(~np.isin(images.folds, (fold, TEST)))
-
-
-def inner_folds(training: Images, by_patient: bool) -> Int[np.ndarray, " image"]:
-    """Folds within a fold's training images, numbered from 0. They are the run's other folds, which divide no patient.
-
-    A run of two folds has only one other, so its patients are dealt out in turn, class by class.
-    """
-    groups = training.folds
-    if np.ptp(groups) == 0:
-        patients = [patient if by_patient else "" for patient in training.patients.tolist()]
-        groups = group_images(patients, duplicate_pairs(training.sketches, training.digests))
-        if np.ptp(groups) == 0:
-            groups = np.arange(len(groups))
-        _, first_images, groups = np.unique(groups, return_index=True, return_inverse=True)
-        turns = np.argsort(training.labels[first_images], kind="stable").argsort()
-        groups = turns[groups]
-    return np.unique(groups, return_inverse=True)[1] % _MOST_INNER_FOLDS
 
 
 def scored_images(images: Images, fold: int) -> Int[np.ndarray, " image"]:

@@ -75,7 +75,7 @@ def _held_out_scores(
         for x, part_labels in _standardised(data, plain[data.inner_folds[plain[:, 0]] == fold]):
             scores.append(model(x.mean(axis=1)))
             labels.append(part_labels)
-    return np.concatenate(scores, axis=1), *_targets_and_weights(data, np.concatenate(labels))
+    return np.concatenate(scores, axis=1), *_targets_and_weights(np.concatenate(labels), data.class_weights)
 
 
 def _standardised(
@@ -87,17 +87,18 @@ def _standardised(
 
 
 def _targets_and_weights(
-    data: TrainingSet, labels: Int[np.ndarray, " row"]
+    labels: Int[np.ndarray, " row"], class_weights: Float[np.ndarray, " class"]
 ) -> tuple[Float[np.ndarray, "row class"], Float[np.ndarray, " row"]]:
-    class_weights = data.class_weights.astype(np.float32)
     return np.eye(len(class_weights), dtype=np.float32)[labels], class_weights[labels]
 
 
 def _examples(data: TrainingSet, rows: Pairs) -> Iterator[Examples]:
     """Each patch is an example, with its image's label."""
+    # Of these rows alone, or a probe would lean away from the classes of the inner fold that it has left out.
+    class_weights = data.class_weights_of(rows[:, 0])
     for x, labels in _standardised(data, rows):
         patch_labels = np.repeat(labels, x.shape[1])
-        yield Examples(x.reshape(len(patch_labels), -1), *_targets_and_weights(data, patch_labels))
+        yield Examples(x.reshape(len(patch_labels), -1), *_targets_and_weights(patch_labels, class_weights))
 
 
 def _fit(data: TrainingSet, rows: Pairs, penalties: Sequence[float]) -> Linear:

@@ -20,7 +20,8 @@ from mcua_jax.training.bag_table import BagTable
 from mcua_jax.training.batches import class_weights, shuffled
 from mcua_jax.training.extraction import ImagesNeeded, Pairs, pairs, training_views
 from mcua_jax.training.features import FeatureTable, extract_features, in_parts
-from mcua_jax.training.job import Job, inner_folds, training_images
+from mcua_jax.training.inner_folds import inner_folds
+from mcua_jax.training.job import Job, training_images
 from mcua_jax.training.storage import Backbones
 
 Pooled = Float[np.ndarray, "row patch feature"]
@@ -52,8 +53,11 @@ class TrainingSet:
 
     @cached_property
     def class_weights(self) -> Float[np.ndarray, " class"]:
+        return self.class_weights_of(self.images)
+
+    def class_weights_of(self, images: Int[np.ndarray, " image"]) -> Float[np.ndarray, " class"]:
         job = self.job
-        return class_weights(job.images.labels[self.images], len(job.run.classes), job.config.balance_classes)
+        return class_weights(job.images.labels[images], len(job.run.classes), job.config.balance_classes)
 
     def batch(self, rows: Pairs) -> FeatureBatch:
         """After a cross-validated probe, its patch logits are those of heads that never saw these images."""

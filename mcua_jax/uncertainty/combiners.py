@@ -71,14 +71,14 @@ class Record(NamedTuple):
 
 
 class Ballot(NamedTuple):
-    """A member votes with its weight if its uncertainty is below the threshold. No voter means a referral.
-
-    `static_weights` make the static ensemble, and so the best guess, a weighted mean of the members too.
-    """
+    """A member votes with its weight if its uncertainty is below the threshold. No voter means a referral."""
 
     weights: Float[np.ndarray, "image member"]
     uncertainty: Float[np.ndarray, "image member"]
-    static_weights: Float[np.ndarray, "#image member"] | float = 1.0
+
+
+class StaticBallot(Ballot):
+    """Its weights are the same for every image, and the static ensemble, which gives the best guess, takes them too."""
 
 
 class Combiner(Protocol):
@@ -158,8 +158,7 @@ def earned_mean(members: Members, score: Score, record: Record) -> Ballot:
     >>> earned_mean(members, entropy, Record(members.means, labels=np.array([0]))).weights.round(2).tolist()
     [[0.81, 0.19]]
     """
-    member_weights = earned_weights(record)
-    return as_one(members, score, member_weights)._replace(static_weights=member_weights)
+    return StaticBallot(*as_one(members, score, earned_weights(record)))
 
 
 def earned_weights(record: Record) -> Float[np.ndarray, " member"]:

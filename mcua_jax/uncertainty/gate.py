@@ -18,7 +18,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from mcua_jax.uncertainty.combiners import Ballot, Combiner, Members, Record
+from mcua_jax.uncertainty.combiners import Ballot, Combiner, Members, Record, StaticBallot
 from mcua_jax.uncertainty.scores import Score
 
 Thresholds = Float[np.ndarray, " image"] | float
@@ -26,7 +26,7 @@ UNCERTAIN = "uncertain"
 
 
 def _static_weights(ballot: Ballot) -> Float[np.ndarray, "image member"]:
-    return np.broadcast_to(ballot.static_weights, ballot.weights.shape)
+    return ballot.weights if isinstance(ballot, StaticBallot) else np.ones(ballot.weights.shape)
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,8 @@ def cross_fit(
         uncertainty[in_fold] = ballot.uncertainty[in_fold]
         static_weights[in_fold] = _static_weights(ballot)[in_fold]
         thresholds[in_fold] = referral_threshold(ballot.uncertainty[~in_fold].min(axis=1), target_referral)
-    return Votes.of([members], [Ballot(member_weights, uncertainty, static_weights)]), thresholds
+    arrays = members.means, member_weights, uncertainty, static_weights
+    return Votes(*(array[:, None] for array in arrays)), thresholds
 
 
 def fit_gate(

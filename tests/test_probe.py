@@ -1,0 +1,177 @@
+"""The linear probe, what each fold chooses for it, and an ensemble of such branches."""
+
+import json
+import runpy
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+from helpers import ROOT, held_out_logits, read_csv, tiny, write_images, write_manifest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.linear_model import Ridge
+
+import mcua_jax
+from mcua_jax.config import Finetune
+from mcua_jax.run import Images, Run
+from mcua_jax.training.extraction import pairs
+from mcua_jax.training.inner_folds import inner_folds
+from mcua_jax.training.probe import fit_probe
+from mcua_jax.training.ridge import Examples, fit_ridge
+
+PENALTIES = 0.01, 0.3, 10
+
+
+@given(st.integers(2, 60), st.integers(1, 20), st.integers(1, 9))
+def test_the_ridge_is_scikit_learns_however_the_rows_arrive(rows, features, parts):
+    rng = np.random.default_rng(rows)
+    x, targets = (rng.normal(1, 1, (rows, size)).astype(np.float32) for size in (features, 3))
+    weights = rng.uniform(0.2, 3, rows).astype(np.float32)
+    pieces = (np.array_split(array, min(parts, rows)) for array in (x, targets, weights))
+    ours = fit_ridge(map(Examples, *pieces), PENALTIES)(x)
+    theirs = [Ridge(penalty * rows).fit(x, targets, weights).predict(x) for penalty in PENALTIES]
+    np.testing.assert_allclose(ours, theirs, atol=2e-3)
+
+
+def training_set(views, labels, **settings):
+    """What the probe reads, from `{view: [image, feature]}`."""
+
+    def pooled_parts(rows):
+        yield np.float32([views[view][image] for image, view in rows])[:, None], labels[rows[:, 0]]
+
+    features = views[0].shape[1]
+    return SimpleNamespace(
+        job=SimpleNamespace(config=SimpleNamespace(finetune=Finetune(**settings))),
+        class_weights_of=lambda images: np.ones(2),
+        class_weights=np.ones(2),
+        probe_rows=pairs(np.arange(len(labels)), np.array(list(views))),
+        pooled_parts=pooled_parts,
+        mean_and_std=(np.zeros(features, np.float32), np.ones(features, np.float32)),
+        inner_folds=np.arange(len(labels)) // 2 % 4,
+    )
+
+
+def share_of(probe, **wanted):
+    return sum(row["share"] for row in probe.choice if wanted.items() <= row.items())
+
+
+def test_the_penalty_follows_the_data():
+    rng, labels = np.random.default_rng(0), np.arange(240) % 2
+    signal = labels[:, None] - 0.5
+    weak_everywhere = 0.2 * signal + rng.normal(size=(240, 150))
+    under_a_stain = rng.normal(size=(240, 1)) + np.hstack([0.5 * signal, 0.05 * rng.normal(size=(240, 1))])
+    for features, penalty in ((weak_everywhere, 10), (under_a_stain, 0.01)):
+        probe = fit_probe(training_set({0: features}, labels, probe_penalty=(0.01, 10)))
+        assert share_of(probe, penalty=penalty) > 0.8
+
+
+@pytest.mark.parametrize("probe", ["ridge", "svm"])
+def test_recoloured_views_are_dropped_where_colour_tells_the_classes_apart(probe):
+    rng, labels = np.random.default_rng(0), np.arange(200) % 2
+    noise = rng.normal(size=(200, 2))
+    plain = noise * (0.2, 1) + (labels[:, None] - 0.5)
+    recoloured = plain + (10, 0) * rng.normal(size=(200, 1))
+    fitted = fit_probe(training_set({0: plain, 8: recoloured}, labels, probe=probe, probe_penalty=(0.1,)))
+    assert share_of(fitted, views="plain") > 0.95
+
+
+def test_an_inner_head_has_not_seen_its_fold():
+    rng, labels = np.random.default_rng(0), np.arange(80) % 2
+    features = rng.normal(size=(80, 400))
+    data = training_set({0: features}, labels, probe_penalty=(0.01,))
+    heads = fit_probe(data).inner_heads
+    right = (features @ heads["kernel"] + heads["bias"][:, None]).argmax(axis=-1) == labels
+    is_own = data.inner_folds == np.arange(4)[:, None]
+    assert right[~is_own].all() and right[is_own].mean() < 0.7
+
+
+def folds_within(patients, labels, folds):
+    rows = np.arange(len(labels))
+    sketches = np.random.default_rng(0).integers(0, 256, (len(rows), 32, 32), np.uint8)
+    return inner_folds(Images(rows, labels, patients.astype(str), folds, rows.astype(str), sketches, rows), True)
+
+
+@given(st.integers(1, 9), st.integers(2, 12))
+def test_inner_folds_divide_no_patient(other_folds, patient_count):
+    patients, labels = np.arange(48) // 2 % patient_count, np.arange(48) % 2
+    inner = folds_within(patients, labels, 1 + patients % other_folds)
+    assert 2 <= len(set(inner)) == inner.max() + 1 <= 4
+    assert all(len(set(inner[patients == one])) == 1 for one in range(patient_count))
+
+
+def test_a_class_with_one_training_patient_is_spread_over_the_inner_folds():
+    patients = np.arange(24) // 4
+    labels = (patients == 5).astype(int)
+    inner = folds_within(patients, labels, np.zeros(24, int))
+    assert [len(set(inner[patients == one])) for one in range(6)] == [1, 1, 1, 1, 1, 4]
+
+
+def ensemble(**changes):
+    config = tiny(
+        branches__trained_blocks=0,
+        finetune__probe_penalty=(0.1, 3),
+        context__network="vote",
+        gate__combiner="earned_mean",
+        gate__score="top_probability",
+        **changes,
+    )
+    fine = config.branches[0]
+    # At four pixels a side, nothing is left to count.
+    blind = replace(fine, name="blind", size=(6, 4), patch=4, context_stride=2, vote_stride=2, pooled_depths=(0.1,))
+    return replace(config, branches=(fine, blind))
+
+
+@pytest.fixture(scope="module")
+def ensemble_run(manifest, tmp_path_factory):
+    return mcua_jax.train(ensemble(), manifest, tmp_path_factory.mktemp("ensemble"))
+
+
+def test_an_ensemble_records_its_choices_and_guesses_with_its_weights(ensemble_run, manifest):
+    folder, members = ensemble_run.folder, ensemble_run.metrics["members"]
+    choice = json.loads((folder / "choices/blind-fold2.json").read_text())
+    assert len(choice) == 4 and sum(row["share"] for row in choice) == pytest.approx(1)
+    by_accuracy = sorted(members, key=lambda member: member["accuracy"])
+    assert by_accuracy[0]["weight"] < by_accuracy[-1]["weight"]
+    guesses = [row["best_guess"] == row["label"] for row in read_csv(folder / "predictions.csv")]
+    assert np.mean(guesses) == ensemble_run.metrics["static"]["accuracy"]
+
+    images, model = Run.open(folder).images(), mcua_jax.load(folder, fold=1)
+    inputs = model.prepare([manifest.parent / path for path in images.paths[images.folds == 1]])
+    logits = jax.device_get(model.apply(model.params, inputs))
+    np.testing.assert_allclose(logits, held_out_logits(folder)[images.folds == 1], atol=2e-3)
+
+
+@pytest.mark.slow
+def test_a_later_sampler_trains_on_the_same_held_out_logits(ensemble_run, manifest, tmp_path):
+    later = shutil.copytree(ensemble_run.folder, tmp_path / "later")
+    mcua_jax.sample(later, "laplace", data=manifest)
+    at_once = mcua_jax.train(ensemble(gate__samplers="mc_dropout,laplace"), manifest, tmp_path / "at once").folder
+    np.testing.assert_array_equal(held_out_logits(later, "laplace"), held_out_logits(at_once, "laplace"))
+
+
+@pytest.mark.slow
+def test_the_cohorts_benchmark_tabulates_folds_and_a_given_split(manifest, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    script = runpy.run_path(str(ROOT / "benchmarks/cohorts.py"))
+
+    def telling_features(sources):
+        return np.array([[source.parent.name == name for name in ("sparse", "crowded")] for source in sources], float)
+
+    monkeypatch.setattr(script["plain_baseline"], "whole_image_features", telling_features)
+    rows = [row | {"split": "test" if n % 12 < 4 else "train"} for n, row in enumerate(write_images(tmp_path))]
+    split = write_manifest(tmp_path / "split.csv", rows)
+    config = tmp_path / "config.py"
+    config.write_text("from test_probe import ensemble as get_config")
+    flags = [f"--out={tmp_path}/out", f"--config={config}", "--seeds=2", "--samplers=deterministic"]
+    script["main"]([*flags, f"folds={manifest}", f"given={split}"])
+    text = (tmp_path / "out/demo.md").read_text()
+    for name in ("folds", "given"):
+        ours, by_seed, baseline = next(line for line in text.splitlines() if f"| {name} " in line).split(" | ")[1:4]
+        runs = (tmp_path / "out").glob(f"demo-{name}-seed*/metrics.json")
+        expected = [json.loads(file.read_text())["static"]["balanced_accuracy"] for file in sorted(runs)]
+        assert by_seed == ", ".join(f"{100 * share:.1f}" for share in expected)
+        assert float(ours.split()[0]) == pytest.approx(100 * np.mean(expected), abs=0.051) and baseline == "100.0"
+    assert text.count("plus gate") == 2 and text.count("`deterministic`") == 2
