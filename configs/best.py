@@ -26,8 +26,7 @@ def get_config() -> Config:
         clip_norm=1,
         refit_head=True,
     )
-    # A fine-tuned backbone has seen the labels of the inner folds, and without smoothing its members grow too sure.
-    context = replace(laptop.context, augmented_views=3, label_smoothing=0.1)
+    context = replace(laptop.context, augmented_views=3)
     # Where fine-tuning fits a few patients too closely, the vote passes to the frozen branches.
     branches = small, large, *laptop.branches
     return replace(laptop, name="best", branches=branches, finetune=finetune, context=context, test_views=8)

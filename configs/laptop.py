@@ -44,14 +44,13 @@ def get_config() -> Config:
     )
     context = Context(
         network="vote",
-        width=16,
         steps=200,
         batch_size=32,
-        learning_rate=3e-3,
+        learning_rate=1e-3,
         schedule="cosine",
         weight_decay=0.05,
-        label_smoothing=0.02,
-        dropout=0.2,
+        label_smoothing=0.1,
+        dropout=0.5,
         clean_views=1,
         augmented_views=1,
     )

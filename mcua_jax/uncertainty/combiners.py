@@ -15,7 +15,7 @@ from mcua_jax.uncertainty.scores import FeatureScore, LogitScore, MemberScore, S
 
 Distances = Callable[[FeatureScore], Float[np.ndarray, "image member"]]
 _STACKING_ITERATIONS = 100
-_SHARPNESS = 8  # a member's earned weight halves for each 0.087 of log loss
+_SHARPNESS = 12  # a member's earned weight halves for each 0.058 of log loss
 _SMOOTHING = 0.01  # so that one confident error cannot undo a member
 
 
@@ -156,19 +156,19 @@ def earned_mean(members: Members, score: Score, record: Record) -> Ballot:
     >>> from mcua_jax.uncertainty.scores import entropy
     >>> members = Members(np.array([[[[0.6, 0.4]], [[0.5, 0.5]]]]))
     >>> earned_mean(members, entropy, Record(members.means, labels=np.array([0]))).weights.round(2).tolist()
-    [[0.81, 0.19]]
+    [[0.9, 0.1]]
     """
     return StaticBallot(*as_one(members, score, earned_weights(record)))
 
 
 def earned_weights(record: Record) -> Float[np.ndarray, " member"]:
-    """`softmax(-8 * loss)` of each member's held-out log loss, in which every class counts equally.
+    """`softmax(-12 * loss)` of each member's held-out log loss, in which every class counts equally.
 
     Members that do about as well share the vote evenly, where stacking would chase the noise of a few patients.
 
     >>> means = np.array([[[0.9, 0.1], [0.88, 0.12], [0.5, 0.5]]])
     >>> earned_weights(Record(means, labels=np.array([0]))).round(2).tolist()
-    [0.54, 0.45, 0.01]
+    [0.57, 0.43, 0.0]
     """
     labels = record.labels
     likelihood = record.means[np.arange(len(labels)), :, labels]
