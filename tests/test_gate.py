@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from mcua_jax.uncertainty.combiners import COMBINERS, Ballot, Members, Record, hard_gate, stacking_weights
-from mcua_jax.uncertainty.gate import Votes, cross_fit, fit_gate, referral_threshold
+from mcua_jax.uncertainty.gate import Votes, cross_fit, fit_gate, referral_threshold, votes_by_fold
 from mcua_jax.uncertainty.risk_control import certify
 from mcua_jax.uncertainty.scores import SCORES, entropy, to_probabilities
 from mcua_jax.uncertainty.temperature import cross_fit_temperature, fit_temperature
@@ -112,7 +112,8 @@ def test_a_fold_has_no_say_in_its_own_threshold_weights_or_temperature(name):
     def fitted(logits, labels):
         members = Members.from_logits(logits)
         votes, thresholds = cross_fit(members, labels, FOLDS, SCORES["std"], COMBINERS[name], 0.1)
-        return thresholds, cross_fit_temperature(votes.static, labels, FOLDS), votes.member_weights
+        static = np.stack([one.static for one in votes_by_fold(members, labels, FOLDS, SCORES["std"], COMBINERS[name])])
+        return thresholds, cross_fit_temperature(static, labels, FOLDS), votes.member_weights
 
     before, after = fitted(logits, LABELS), fitted(changed_logits, changed_labels)
     for old, new in zip(before[:2], after[:2], strict=True):

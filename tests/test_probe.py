@@ -21,6 +21,7 @@ from mcua_jax.training.extraction import pairs
 from mcua_jax.training.inner_folds import inner_folds
 from mcua_jax.training.probe import fit_probe
 from mcua_jax.training.ridge import Examples, fit_ridge
+from mcua_jax.uncertainty.combiners import Members, Record, earned_weights
 
 PENALTIES = 0.01, 0.3, 10
 
@@ -119,9 +120,8 @@ def ensemble(**changes):
         **changes,
     )
     fine = config.branches[0]
-    # At four pixels a side, nothing is left to count.
-    blind = replace(fine, name="blind", size=(6, 4), patch=4, context_stride=2, vote_stride=2, pooled_depths=(0.1,))
-    return replace(config, branches=(fine, blind))
+    coarse = replace(fine, name="coarse", short_side=32, members=fine.members[:1])
+    return replace(config, branches=(fine, coarse))
 
 
 @pytest.fixture(scope="module")
@@ -129,16 +129,24 @@ def ensemble_run(manifest, tmp_path_factory):
     return mcua_jax.train(ensemble(), manifest, tmp_path_factory.mktemp("ensemble"))
 
 
+@pytest.mark.slow
 def test_an_ensemble_records_its_choices_and_guesses_with_its_weights(ensemble_run, manifest):
-    folder, members = ensemble_run.folder, ensemble_run.metrics["members"]
-    choice = json.loads((folder / "choices/blind-fold2.json").read_text())
+    folder = ensemble_run.folder
+    choice = json.loads((folder / "choices/coarse-fold2.json").read_text())
     assert len(choice) == 4 and sum(row["share"] for row in choice) == pytest.approx(1)
-    by_accuracy = sorted(members, key=lambda member: member["accuracy"])
-    assert by_accuracy[0]["weight"] < by_accuracy[-1]["weight"]
-    guesses = [row["best_guess"] == row["label"] for row in read_csv(folder / "predictions.csv")]
-    assert np.mean(guesses) == ensemble_run.metrics["static"]["accuracy"]
 
-    images, model = Run.open(folder).images(), mcua_jax.load(folder, fold=1)
+    images, means = Run.open(folder).images(), Members.from_logits(held_out_logits(folder)).means
+    weights = np.array(
+        [earned_weights(Record(means[images.folds != n], images.labels[images.folds != n])) for n in range(3)]
+    )
+    image_weights = weights[images.folds]
+    assert [member["weight"] for member in ensemble_run.metrics["members"]] == pytest.approx(image_weights.mean(axis=0))
+    rows, classes = read_csv(folder / "predictions.csv"), ensemble_run.metrics["classes"]
+    expected = np.einsum("im,imc->ic", image_weights, means)
+    np.testing.assert_allclose([[float(row[f"p_{name}"]) for name in classes] for row in rows], expected, atol=1e-4)
+    assert [row["best_guess"] for row in rows] == [classes[label] for label in expected.argmax(axis=1)]
+
+    model = mcua_jax.load(folder, fold=1)
     inputs = model.prepare([manifest.parent / path for path in images.paths[images.folds == 1]])
     logits = jax.device_get(model.apply(model.params, inputs))
     np.testing.assert_allclose(logits, held_out_logits(folder)[images.folds == 1], atol=2e-3)

@@ -20,7 +20,7 @@ from mcua_jax.evaluation import metrics as m
 from mcua_jax.evaluation.rule import Rule
 from mcua_jax.evaluation.scored import ScoredSet
 from mcua_jax.uncertainty.gate import Votes
-from mcua_jax.uncertainty.temperature import apply_temperature, cross_fit_temperature, fit_temperature
+from mcua_jax.uncertainty.temperature import apply_temperature
 
 SHARES = ("accuracy", "balanced_accuracy")
 MEASURES = (*SHARES, "aurc", "nll", "brier", "ece")
@@ -103,18 +103,17 @@ def outcome_of(scored: ScoredSet, rule: Rule, patients: Int[np.ndarray, " image"
     """The probabilities are those with every member voting. `calibrated` scales them by a cross-fitted temperature."""
     labels = scored.images.labels
     votes, _ = scored.votes(rule)
-    probabilities = votes.decide(np.inf).probabilities
-    if calibrated and scored.held_out is None:
-        probabilities = apply_temperature(
-            probabilities, cross_fit_temperature(probabilities, labels, scored.images.folds)
-        )
-    elif calibrated and scored.held_out is not None:
-        held_out = scored.held_out.votes(rule)[0].decide(np.inf).probabilities
-        probabilities = apply_temperature(probabilities, fit_temperature(held_out, scored.held_out.images.labels))
+    probabilities = _all_voting(votes)
+    if calibrated:
+        probabilities = apply_temperature(probabilities, scored.temperature(rule, _all_voting))
     by_patient = _one_hot(patients).T
     tally = {name: by_patient @ terms for name, terms in _tally(votes, probabilities, labels).items()}
     coverage, risk = (curve[0] for curve in _risk_coverage(_sums(tally, np.ones((1, by_patient.shape[0])))))
     return Outcome(tally, risk[np.searchsorted(coverage, COVERAGES - 1e-9)], probabilities, labels)
+
+
+def _all_voting(votes: Votes) -> m.Probabilities:
+    return votes.decide(np.inf).probabilities
 
 
 def _one_hot(columns: Int[np.ndarray, " image"], values: np.ndarray | float = 1.0) -> sparse.csr_array:

@@ -14,9 +14,9 @@ from mcua_jax.evaluation.distances import FeatureDistances
 from mcua_jax.evaluation.rule import PATCH_VOTE, Rule
 from mcua_jax.run import CROSS_VALIDATION, TEST_SIDE, Images, Logits, Provenance, Run
 from mcua_jax.uncertainty.combiners import COMBINERS, Combiner, Distances, Members
-from mcua_jax.uncertainty.gate import Decisions, Thresholds, Votes, cross_fit, fit_gate
+from mcua_jax.uncertainty.gate import Decisions, Thresholds, Votes, cross_fit, fit_gate, votes_by_fold
 from mcua_jax.uncertainty.scores import NEED_SAMPLES, SCORES, Score, have_spread, to_probabilities
-from mcua_jax.uncertainty.temperature import cross_fit_temperature, fit_temperature
+from mcua_jax.uncertainty.temperature import Probabilities, cross_fit_temperature, fit_temperature
 
 
 def distances_of_new(logits: Logits, distances: FeatureDistances) -> list[Distances]:
@@ -108,13 +108,17 @@ class ScoredSet:
         votes, fitted = self.votes(rule)
         return votes.decide(fitted if threshold is None else threshold, self._quality_reasons())
 
-    def temperature(self, rule: Rule) -> Float[np.ndarray, " image"] | float:
-        held_out = self.held_out or self
-        votes, _ = held_out.votes(rule)
-        static, labels = votes.static, held_out.images.labels
+    def temperature(
+        self, rule: Rule, probabilities_of: Callable[[Votes], Probabilities]
+    ) -> Float[np.ndarray, " image"] | float:
+        """What calibrates these probabilities. No image's label has a part in its own temperature."""
         if self.held_out is not None:
-            return fit_temperature(static, labels)
-        return cross_fit_temperature(static, labels, self.images.folds)
+            votes, _ = self.held_out.votes(rule)
+            return fit_temperature(probabilities_of(votes), self.held_out.images.labels)
+        (members,) = self.members(rule.sampler)
+        labels, folds = self.images.labels, self.images.folds
+        by_fold = votes_by_fold(members, labels, folds, *self._parts(rule))
+        return cross_fit_temperature(np.stack([probabilities_of(votes) for votes in by_fold]), labels, folds)
 
     def _quality_reasons(self) -> np.ndarray:
         images = self.images

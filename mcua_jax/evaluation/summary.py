@@ -31,7 +31,7 @@ ENTROPY_SWEEP = (
 def summarise(scored: ScoredSet, rule: Rule, decisions: Decisions, threshold_given: bool = False) -> Metrics:
     run, images, votes = scored.run, scored.images, decisions.votes
     labels = images.labels
-    temperature = scored.temperature(rule)
+    temperature = scored.temperature(rule, lambda votes: votes.static)
     fitted_on = "other_folds" if scored.held_out is None else "held_out"
     coverage = float(np.mean(votes.uncertainty < decisions.thresholds))
     return {

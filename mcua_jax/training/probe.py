@@ -35,7 +35,8 @@ def fit_probe(data: TrainingSet) -> Probe:
         return _cross_validated(data, penalty)
     model = _fit(data, data.probe_rows, [penalty])
     parts = [(model(x)[0], targets, weights) for x, targets, weights in _examples(data, data.probe_rows)]
-    scale, _ = _calibrate(*map(np.concatenate, zip(*parts, strict=True)), _FITTED_SMOOTHING)
+    scores, targets, weights = map(np.concatenate, zip(*parts, strict=True))
+    scale, _ = _calibrate(scores, targets, weights, _FITTED_SMOOTHING)
     return Probe(_as_head(data, model, np.array([scale])))
 
 

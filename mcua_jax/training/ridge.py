@@ -72,7 +72,7 @@ def _fit_wide(examples: Examples, penalties: Sequence[float]) -> Linear:
 
 def _fit_tall(blocks: Iterable[Examples], penalties: Sequence[float]) -> Linear:
     """The normal equations need only sums over the rows."""
-    gram = cross = x_sum = target_sum = total_weight = np.float32(0)
+    gram, cross, x_sum, target_sum, total_weight = np.zeros(5, np.float32)
     rows = 0
     for x, targets, weights in blocks:
         x_sum += weights @ x
@@ -95,7 +95,7 @@ def _solve(
 ) -> Float[np.ndarray, "penalty n class"]:
     solutions = []
     for penalty in penalties:
-        system = gram.astype(np.float32 if penalty >= _LEAST_FLOAT32_PENALTY else np.float64)
+        system: np.ndarray = gram.astype(np.float32 if penalty >= _LEAST_FLOAT32_PENALTY else np.float64)
         system[np.diag_indices_from(system)] += penalty * rows
         try:
             # The transpose is the same matrix, in the memory order that LAPACK can overwrite.

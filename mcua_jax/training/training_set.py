@@ -92,7 +92,7 @@ class TrainingSet:
             if isinstance(table, BagTable):
                 pooled = np.stack([table.bags.means[image] for image in images])[:, None]
             else:
-                pooled = table.read(part).pooled
+                pooled = np.asarray(table.read(part).pooled)
             yield pooled.astype(np.float32, copy=False), self.job.images.labels[images]
 
     @cached_property

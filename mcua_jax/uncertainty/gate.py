@@ -119,6 +119,24 @@ def referral_threshold(uncertainty: Float[np.ndarray, " image"], share: float) -
     return float(np.nextafter(np.quantile(uncertainty, 1 - share), np.inf))
 
 
+def votes_by_fold(
+    members: Members,
+    labels: Int[np.ndarray, " image"],
+    folds: Int[np.ndarray, " image"],
+    score: Score,
+    combiner: Combiner,
+) -> list[Votes]:
+    """For each fold, the votes on all images of a combiner that has learnt from the other folds alone.
+
+    >>> [votes.static.shape for votes in votes_by_fold(members, labels, folds, entropy, hard_gate)]
+    [(4, 2), (4, 2)]
+    """
+    if len(np.unique(folds)) < 2:
+        raise ValueError("cross-fitting needs at least two folds")
+    records = (Record(members.means[folds != fold], labels[folds != fold]) for fold in np.unique(folds))
+    return [Votes.of([members], [combiner(members, score, record)]) for record in records]
+
+
 def cross_fit(
     members: Members,
     labels: Int[np.ndarray, " image"],
@@ -133,19 +151,16 @@ def cross_fit(
     >>> votes.decide(thresholds).referrals.tolist()
     ['', '', '', 'uncertain']
     """
-    if len(np.unique(folds)) < 2:
-        raise ValueError("cross-fitting needs at least two folds")
-    member_weights, uncertainty, static_weights = np.empty((3, *members.samples.shape[:2]))
+    by_fold = votes_by_fold(members, labels, folds, score, combiner)
+    member_weights, uncertainty, static_weights = np.empty((3, *by_fold[0].member_weights.shape))
     thresholds = np.empty(len(labels))
-    for fold in np.unique(folds):
+    for fold, votes in zip(np.unique(folds), by_fold, strict=True):
         in_fold = folds == fold
-        ballot = combiner(members, score, Record(members.means[~in_fold], labels[~in_fold]))
-        member_weights[in_fold] = ballot.weights[in_fold]
-        uncertainty[in_fold] = ballot.uncertainty[in_fold]
-        static_weights[in_fold] = _static_weights(ballot)[in_fold]
-        thresholds[in_fold] = referral_threshold(ballot.uncertainty[~in_fold].min(axis=1), target_referral)
-    arrays = members.means, member_weights, uncertainty, static_weights
-    return Votes(*(array[:, None] for array in arrays)), thresholds
+        member_weights[in_fold] = votes.member_weights[in_fold]
+        uncertainty[in_fold] = votes.member_uncertainty[in_fold]
+        static_weights[in_fold] = np.asarray(votes.static_weights)[in_fold]
+        thresholds[in_fold] = referral_threshold(votes.uncertainty[~in_fold], target_referral)
+    return Votes(members.means[:, None], member_weights, uncertainty, static_weights), thresholds
 
 
 def fit_gate(

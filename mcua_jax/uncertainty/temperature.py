@@ -41,9 +41,13 @@ def fit_temperature(probabilities: Probabilities, labels: Int[np.ndarray, " imag
 
 
 def cross_fit_temperature(
-    probabilities: Probabilities, labels: Int[np.ndarray, " image"], folds: Int[np.ndarray, " image"]
+    probabilities: Float[np.ndarray, "*fold image class"],
+    labels: Int[np.ndarray, " image"],
+    folds: Int[np.ndarray, " image"],
 ) -> Float[np.ndarray, " image"]:
     """Each image's temperature is fitted on the other folds.
+
+    Where the probabilities come from learnt weights, give them for each fold, under the weights that it is judged by.
 
     Fold 0 is always right, yet it is softened, because fold 1 is right only three times in four:
 
@@ -52,7 +56,9 @@ def cross_fit_temperature(
     [2.0, 2.0]
     """
     temperatures = np.empty(len(labels))
-    for fold in np.unique(folds):
+    numbers = np.unique(folds)
+    by_fold = np.broadcast_to(probabilities, (len(numbers), *probabilities.shape[-2:]))
+    for fold, fold_probabilities in zip(numbers, by_fold, strict=True):
         held_out = folds == fold
-        temperatures[held_out] = fit_temperature(probabilities[~held_out], labels[~held_out])
+        temperatures[held_out] = fit_temperature(fold_probabilities[~held_out], labels[~held_out])
     return temperatures
