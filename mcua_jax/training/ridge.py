@@ -43,7 +43,9 @@ def fit_ridge(parts: Iterable[Examples], penalties: Sequence[float]) -> Linear:
     blocks = _tall_blocks(parts)
     first = next(blocks)
     rows, features = first.x.shape
-    return _fit_wide(first, penalties) if rows <= features else _fit_tall(itertools.chain([first], blocks), penalties)
+    if rows <= features:
+        return _fit_wide(first, penalties)
+    return _fit_tall(itertools.chain([first], blocks), features, first.targets.shape[1], penalties)
 
 
 def _tall_blocks(parts: Iterable[Examples]) -> Iterator[Examples]:
@@ -70,14 +72,17 @@ def _fit_wide(examples: Examples, penalties: Sequence[float]) -> Linear:
     return Linear(slopes, target_mean - x_mean @ slopes)
 
 
-def _fit_tall(blocks: Iterable[Examples], penalties: Sequence[float]) -> Linear:
+def _fit_tall(blocks: Iterable[Examples], features: int, classes: int, penalties: Sequence[float]) -> Linear:
     """The normal equations need only sums over the rows."""
-    gram, cross, x_sum, target_sum, total_weight = np.zeros(5, np.float32)
-    rows = 0
+    gram = np.zeros((features, features), np.float32)
+    cross = np.zeros((features, classes), np.float32)
+    x_sum = np.zeros(features, np.float32)
+    target_sum = np.zeros(classes, np.float32)
+    total_weight, rows = 0.0, 0
     for x, targets, weights in blocks:
         x_sum += weights @ x
         target_sum += weights @ targets
-        total_weight += weights.sum()
+        total_weight += float(weights.sum())
         rows += len(x)
         roots = np.sqrt(weights)[:, None]
         x = roots * x
