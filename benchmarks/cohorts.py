@@ -69,7 +69,8 @@ def run_trial(name: str, source: str, config: Config, options: argparse.Namespac
     # `train` has refused the folder if its images have changed, so these features are still theirs.
     file = runs[0].run.folder / "plain_baseline.npy"
     if not file.exists():
-        np.save(file, plain_baseline.whole_image_features([example.source for example in examples]))
+        sources = [example.source for example in examples]
+        np.save(file, plain_baseline.whole_image_features(sources, runs[0].run.image_size))
     return Trial(name, runs, [plain_baseline.score_plainly(scored, np.load(file)) for scored in runs])
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import jax
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -14,18 +15,25 @@ from mcua_jax.data.folds import TEST
 from mcua_jax.evaluation.rule import Rule
 from mcua_jax.evaluation.scored import ScoredSet
 from mcua_jax.run import Logits
+from mcua_jax.tiling import Size
 
 WEIGHTS = "timm/densenet121.tv_in1k"
 RULE = Rule("plain", "top_probability", "static_mean")
 _BATCH = 4
 
 
-def whole_image_features(sources: Sequence, weights: str = WEIGHTS) -> np.ndarray:
-    """The last layer's mean, for each image squeezed to 224x224."""
-    branch = Branch("plain", "densenet121", weights, (Member("whole"),), size=(224, 224), keep_aspect=False)
-    model = mcua_jax.init(Config("plain", (branch,)), classes=2, kernels="fast")
+def whole_image_features(sources: Sequence, image_size: Size) -> np.ndarray:
+    """The last layer's mean, from one pass over each image at a short side of 224 or 336 pixels."""
+    branch = Branch("plain", "densenet121", WEIGHTS, (Member("whole"),), trained_blocks=0)
+    model = mcua_jax.init(Config("plain", (branch,)), classes=2, image_size=image_size, kernels="fast")
+
+    @jax.jit
+    def pooled(params: dict, frames: jax.Array) -> jax.Array:
+        backbone = model.backbone(params, "plain")
+        return backbone.run_frozen(backbone.normalise(frames)).pooled[0]
+
     batches = (model.prepare(sources[start : start + _BATCH]) for start in range(0, len(sources), _BATCH))
-    return np.concatenate([model.embed(model.params, inputs)["plain"][:, 0] for inputs in batches])
+    return np.concatenate([pooled(model.params, inputs["plain"]) for inputs in batches])
 
 
 def score_plainly(scored: ScoredSet, features: np.ndarray) -> ScoredSet:

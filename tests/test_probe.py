@@ -48,6 +48,7 @@ def training_set(views, labels, **settings):
         job=SimpleNamespace(config=SimpleNamespace(finetune=Finetune(**settings))),
         class_weights_of=lambda images: np.ones(2),
         class_weights=np.ones(2),
+        knows_patients=True,
         probe_rows=pairs(np.arange(len(labels)), np.array(list(views))),
         pooled_parts=pooled_parts,
         mean_and_std=(np.zeros(features, np.float32), np.ones(features, np.float32)),
@@ -75,8 +76,10 @@ def test_recoloured_views_are_dropped_where_colour_tells_the_classes_apart(probe
     noise = rng.normal(size=(200, 2))
     plain = noise * (0.2, 1) + (labels[:, None] - 0.5)
     recoloured = plain + (10, 0) * rng.normal(size=(200, 1))
-    fitted = fit_probe(training_set({0: plain, 8: recoloured}, labels, probe=probe, probe_penalty=(0.1,)))
-    assert share_of(fitted, views="plain") > 0.95
+    data = training_set({0: plain, 8: recoloured}, labels, probe=probe, probe_penalty=(0.1,))
+    assert share_of(fit_probe(data), views="plain") > 0.95
+    data.knows_patients = False
+    assert share_of(fit_probe(data), views="all") == 1
 
 
 def test_an_inner_head_has_not_seen_its_fold():
@@ -165,7 +168,7 @@ def test_the_cohorts_benchmark_tabulates_folds_and_a_given_split(manifest, tmp_p
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     script = runpy.run_path(str(ROOT / "benchmarks/cohorts.py"))
 
-    def telling_features(sources):
+    def telling_features(sources, image_size):
         return np.array([[source.parent.name == name for name in ("sparse", "crowded")] for source in sources], float)
 
     monkeypatch.setattr(script["plain_baseline"], "whole_image_features", telling_features)

@@ -41,10 +41,8 @@ def fit_probe(data: TrainingSet) -> Probe:
 
 
 def _cross_validated(data: TrainingSet, penalties: Sequence[float]) -> Probe:
-    """The candidates are each penalty, with and without the recoloured views. Their weighted mean is linear too."""
-    view_sets = {"plain": data.probe_rows[data.probe_rows[:, 1] < ORIENTATIONS]}
-    if len(view_sets["plain"]) < len(data.probe_rows):
-        view_sets["all"] = data.probe_rows
+    """The candidates are each penalty with each set of views. Their weighted mean is linear too."""
+    view_sets = _view_sets(data)
 
     def candidates(left_out: int | None) -> Linear:
         kept = (rows[data.inner_folds[rows[:, 0]] != left_out] for rows in view_sets.values())
@@ -64,6 +62,15 @@ def _cross_validated(data: TrainingSet, penalties: Sequence[float]) -> Probe:
     ]
     head = _as_head(data, candidates(None), shares * scales)
     return Probe(head, {name: np.stack([inner[name] for inner in inner_heads]) for name in head}, choice)
+
+
+def _view_sets(data: TrainingSet) -> dict[str, Pairs]:
+    """Recolouring guards against other patients' staining, so only folds by patient can show that it is not needed."""
+    rows = data.probe_rows
+    plain = rows[rows[:, 1] < ORIENTATIONS]
+    if len(plain) == len(rows) or not data.knows_patients:
+        return {"all": rows}
+    return {"plain": plain, "all": rows}
 
 
 def _held_out_scores(

@@ -116,6 +116,12 @@ class TrainingSet:
         folds[self.images] = inner_folds(self.job.images[self.images], self.job.config.split == "patient")
         return folds
 
+    @property
+    def knows_patients(self) -> bool:
+        """Whether the folds keep most of these images with their patients."""
+        job = self.job
+        return job.config.split == "patient" and bool(np.mean(job.images.patients[self.images] != "") > 0.5)
+
     @cached_property
     def _inner_heads(self) -> Tree | None:
         return devices.replicate(storage.restore_inner_heads(self.job.run, self.job.name, self.fold))
