@@ -1,6 +1,6 @@
 """`laptop`'s recipe over a frozen pathology model, Midnight-12k (MIT licence), at two scales. It needs an accelerator.
 
-We have no figure for it. Its run folder takes 9 GB. For another model, such as the far smaller Phikon:
+We have no figure for it. By its parameter count a run folder takes 9 GB. For a far smaller model, such as Phikon:
 
 mcua train --config=foundation --data=FOLDER --config.branches.weights=owkin/phikon
 """
