@@ -1,9 +1,12 @@
+import gc
 import logging
 import os
 import shutil
 from contextlib import ExitStack
+from pathlib import Path
 from unittest import mock
 
+import jax
 import pytest
 from helpers import tiny, write_images, write_manifest
 from hypothesis import settings
@@ -41,6 +44,15 @@ def library_logging():
     log = logging.getLogger("mcua_jax")
     log.handlers, log.propagate = [], True
     log.setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def room_for_compiled_code():
+    """Each compiled kernel holds memory mappings. Linux allows a process 65,530, and XLA crashes past that."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
