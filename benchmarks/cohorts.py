@@ -23,9 +23,10 @@ from mcua_jax.data.scan import holds_bags
 from mcua_jax.data.sources import open_source
 from mcua_jax.evaluation.comparison import Cohort, Entrant, Method, compare_entrants, outcome_of
 from mcua_jax.evaluation.comparison_tables import TITLES, as_text
+from mcua_jax.evaluation.headline import headline_blocks
 from mcua_jax.evaluation.rule import PATCH_VOTE, Rule
 from mcua_jax.evaluation.scored import ScoredSet
-from mcua_jax.evaluation.summary import ablation_rules, headline_blocks
+from mcua_jax.evaluation.summary import ablation_rules
 from mcua_jax.run import Logits, Run
 from mcua_jax.uncertainty.combiners import COMBINERS
 from mcua_jax.uncertainty.scores import SCORES

@@ -20,3 +20,11 @@ def first_few(items: Iterable[object], count: int = 5) -> str:
     names = [str(item) for item in items]
     rest = f" and {len(names) - count} more" if len(names) > count else ""
     return ", ".join(names[:count]) + rest
+
+
+class UnreadableImage(UserError):
+    """The message is the reason alone; the caller adds the file's name."""
+
+
+class WholeSlide(UnreadableImage):
+    """Too large to be one field."""

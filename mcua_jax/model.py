@@ -16,10 +16,10 @@ from mcua_jax import kernels as kernel_forms
 from mcua_jax.config import Config, resolve
 from mcua_jax.data.bag_rows import Patches
 from mcua_jax.data.bags import read_bag
-from mcua_jax.data.images import UnreadableImage, decode
+from mcua_jax.data.images import decode
 from mcua_jax.data.memory import ImageBatch, as_sources, name_of
 from mcua_jax.data.scan import framing, to_frames
-from mcua_jax.errors import UserError
+from mcua_jax.errors import UnreadableImage, UserError
 from mcua_jax.files import PathLike
 from mcua_jax.models.backbone import Backbone, load_backbone
 from mcua_jax.models.branch import BranchModel, Pictures, extract, member_logits

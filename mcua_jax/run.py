@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from mcua_jax.config import Config
-from mcua_jax.data.dataset import Dataset
+from mcua_jax.data.dataset import Columns, Dataset
 from mcua_jax.data.folds import TEST
 from mcua_jax.data.scan import Scan
 from mcua_jax.errors import UserError
@@ -25,7 +25,6 @@ from mcua_jax.tiling import Size
 FORMAT_VERSION = 2
 CROSS_VALIDATION, TEST_SIDE = "cross_validation", "test"
 MODEL_AXIS, MEMBER_AXIS = 1, 2  # of `Logits`
-IDENTITY_COLUMNS = ("path", "label", "patient", "fold")
 
 
 @dataclass(frozen=True)
@@ -51,10 +50,14 @@ class Images:
         columns = [column.tolist() for column in (self.digests, self.labels, self.patients, self.folds)]
         return hashlib.sha256(json.dumps(columns).encode()).hexdigest()[:16]
 
-    def identities(self, classes: Sequence[str]) -> Iterator[list[object]]:
-        """The cells under `IDENTITY_COLUMNS`."""
-        for path, label, patient, fold in zip(self.paths, self.labels, self.patients, self.folds, strict=True):
-            yield [path, classes[label], patient, "test" if fold == TEST else fold]
+    def identities(self, classes: Sequence[str]) -> Columns:
+        """The columns of `folds.csv`."""
+        return {
+            "path": self.paths.tolist(),
+            "label": [classes[label] for label in self.labels],
+            "patient": self.patients.tolist(),
+            "fold": ["test" if fold == TEST else str(fold) for fold in self.folds],
+        }
 
     def __getitem__(self, rows: np.ndarray) -> "Images":
         return Images(**{name: column[rows] for name, column in vars(self).items()})
@@ -173,7 +176,8 @@ class Run:
     def start(self, images: Images, thumbnails: Sequence[bytes]) -> None:
         """Writes what is known before training."""
         self.save_config()
-        write_csv(self.folder / "folds.csv", IDENTITY_COLUMNS, images.identities(self.classes))
+        identities = images.identities(self.classes)
+        write_csv(self.folder / "folds.csv", list(identities), zip(*identities.values(), strict=True))
         write_arrays(self.folder / "images.npz", vars(images))
         with replacing(self.folder / "thumbnails.zip") as scratch, zipfile.ZipFile(scratch, "w") as archive:
             for row, thumbnail in enumerate(thumbnails):
@@ -206,6 +210,19 @@ class Run:
     @property
     def calibration_file(self) -> Path:
         return self.folder / "calibration.json"
+
+    @property
+    def familiarity_file(self) -> Path:
+        return self.folder / "familiarity.npz"
+
+    def save_columns(self, columns: Columns) -> None:
+        """The manifest's further columns, with a cell for every image."""
+        write_json(self.folder / "columns.json", columns)
+
+    def columns(self) -> Columns:
+        file = self.folder / "columns.json"
+        with reading(file):
+            return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
     def choice_file(self, branch: str, fold: int) -> Path:
         return self.folder / "choices" / f"{branch}-fold{fold}.json"

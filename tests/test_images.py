@@ -13,8 +13,9 @@ from PIL import Image, ImageFilter
 from sklearn.datasets import load_sample_images
 
 from mcua_jax.data import duplicates, quality, synthetic
-from mcua_jax.data.images import UnreadableImage, WholeSlide, decode, read_size, to_frame
+from mcua_jax.data.images import decode, read_size, to_frame
 from mcua_jax.data.sources import open_source
+from mcua_jax.errors import UnreadableImage, WholeSlide
 
 PICTURE = synthetic.draw(1, 0)
 PIXELS = np.asarray(PICTURE)

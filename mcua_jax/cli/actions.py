@@ -97,12 +97,21 @@ def _print_evaluation(evaluation: "Evaluation") -> None:
 
 def _tally(results: Iterable["Prediction"]) -> str:
     counts = Counter(result.prediction or f"referred ({result.referral.partition(':')[0]})" for result in results)
+    return _listed(counts)
+
+
+def _listed(counts: Counter[str]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "none"
 
 
 def predict(call: Invocation) -> int:
     results = mcua_jax.predict(inputs=call.inputs, **call.options)
     print(f"Images: {_tally(results.values())}.\nWrote {call.options['out']}")
+    if results.diagnoses:
+        from mcua_jax.pipelines.predict import diagnoses_file
+
+        counts = Counter(one.diagnosis or f"referred ({one.referral})" for one in results.diagnoses.values())
+        print(f"By {call.options['per']}: {_listed(counts)}.\nWrote {diagnoses_file(call.options['out'])}")
     unreadable = [f"{path} is {result.referral}." for path, result in results.items() if result.is_unreadable]
     for line in unreadable:
         print(f"Error: {line}", file=sys.stderr)
@@ -122,25 +131,29 @@ def audit(call: Invocation) -> int:
 
 
 def calibrate(call: Invocation) -> int:
+    from mcua_jax.evaluation.wording import certified_goal, percent
+
     result = mcua_jax.calibrate(**call.options)
-    goal = f"an error of at most {100 * result.max_error:g}% among answered images"
+    goal = f"{certified_goal(result.max_error, result.max_miss)} among answered images"
     goal += f", at {100 * result.confidence:g}% confidence"
     if result.threshold is None:
         remedy = f"about {result.more_patients} more patients needed"
         if result.more_patients is None:
-            remedy = "the error on these images is too high at every threshold, so more patients would not help"
+            remedy = "these images exceed the bound at every threshold, so more patients would not help"
         print(f"Cannot certify: {remedy}.\nThe goal was {goal}, from {result.patients} patients. Nothing was changed.")
     else:
         value = f"threshold {result.threshold:.3g}" if result.threshold < 1e300 else "answering however uncertain"
         print(f"Certified {value} for {goal}. `predict` now uses it.")
         print(f"On these {result.patients} patients: error {result.error:.1%}, with {result.referred:.1%} referred.")
+        for name, rate in result.miss_rates.items():
+            print(f"Of the answered images with {name}, {percent(rate)} were missed.")
         print("The bound assumes independent patients, drawn as future ones will be, and weighs each patient equally.")
     return 0
 
 
 def explain(call: Invocation) -> int:
-    for path in mcua_jax.explain(inputs=call.inputs, **call.options):
-        print(f"Wrote {path}")
+    for path, explanation in mcua_jax.explain(inputs=call.inputs, **call.options).items():
+        print(f"Wrote {path}" + (f". {explanation.training_note}" if explanation.training_note else ""))
     return 0
 
 
@@ -149,5 +162,8 @@ def slide(call: Invocation) -> int:
         raise UserError("`mcua slide` takes one slide at a time.")
     result = mcua_jax.classify_slide(slide=call.inputs[0], **call.options)
     print(f"Fields with tissue: {_tally(result.fields.values())}.")
+    found = result.diagnosis
+    remedy = " --severity gives the worst finding." if found.referral == "mixed findings" else ""
+    print(f"Slide: {found.diagnosis or f'referred ({found.referral})'}.{remedy}")
     print("\n".join(f"Wrote {path}" for path in result.files))
     return 0

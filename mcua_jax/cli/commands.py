@@ -37,6 +37,9 @@ _DATA = Flag("data", "Class folders, a CSV manifest, bach, breakhis, grading or 
 _FOLDER = Flag("out", "The folder to write to.", required=True)
 _THRESHOLD = Flag("threshold", "Refer at this uncertainty, in place of the run's own.", flags.DEFINE_float)
 _LEAKS = Flag("allow_leaks", "Score images or patients seen in training, and stamp every output.", flags.DEFINE_bool)
+_GROUP = Flag("group", "Classes taken together, as NAME:CLASS,CLASS. May be repeated.", flags.DEFINE_multi_string)
+_SEVERITY = Flag("severity", "All classes, mildest first, to diagnose by the worst finding.", flags.DEFINE_list, [])
+_PER = Flag("per", "The manifest's column whose images get one diagnosis.", default="patient")
 _PLUGIN = Flag("plugin", "A Python file that registers your own parts. May be repeated.", flags.DEFINE_multi_string)
 
 COMMANDS = {
@@ -67,6 +70,10 @@ COMMANDS = {
             Flag("sampler", "Another of the run's samplers."),
             Flag("score", "std, entropy, mutual_information, top_probability, margin or your own."),
             Flag("combiner", "hard_gate, static_mean, weighted_mean, earned_mean, stacking or your own."),
+            _GROUP,
+            _SEVERITY,
+            _PER,
+            Flag("by", "Columns to give results by. Default: those with up to 20 values.", flags.DEFINE_list, []),
             _LEAKS,
             _PLUGIN,
         ),
@@ -102,10 +109,10 @@ COMMANDS = {
         runs_models=lambda options: options["data"] is not None,
     ),
     "predict": Command(
-        "Classify or refer new images.",
+        "Classify or refer new images, from files, folders or a manifest.",
         "mcua predict --workdir=runs/first --out=answers.csv new_images/",
         actions.predict,
-        (_RUN, Flag("out", "The CSV file to write.", required=True), _THRESHOLD, _PLUGIN),
+        (_RUN, Flag("out", "The CSV file to write.", required=True), _THRESHOLD, _GROUP, _SEVERITY, _PER, _PLUGIN),
         "FILE_OR_FOLDER ...",
     ),
     "audit": Command(
@@ -116,13 +123,15 @@ COMMANDS = {
         runs_models=lambda options: False,
     ),
     "calibrate": Command(
-        "Certify a threshold that bounds the error among answered images, on patients that training never saw.",
+        "Certify a threshold that bounds errors or missed cancers, on patients that training never saw.",
         "mcua calibrate --workdir=runs/first --data=new_patients.csv --max_error=0.05",
         actions.calibrate,
         (
             _RUN,
             _DATA._replace(required=True),
-            Flag("max_error", "The largest error allowed, as a fraction.", flags.DEFINE_float, 0.05),
+            Flag("max_error", "The largest error. Default: 0.05, unless --max_miss is given.", flags.DEFINE_float),
+            Flag("max_miss", "The largest missed share of a --group's answered images.", flags.DEFINE_float),
+            _GROUP,
             Flag("confidence", "The probability that the bound holds.", flags.DEFINE_float, 0.95),
             Flag("independent", "Images with no patient id are each from a different patient.", flags.DEFINE_bool),
             _PLUGIN,
@@ -145,6 +154,7 @@ COMMANDS = {
             Flag("model_mpp", "Microns per pixel of the training files, if the run lacks it.", flags.DEFINE_float),
             Flag("slide_mpp", "Microns per pixel of the slide, if it does not say.", flags.DEFINE_float),
             _THRESHOLD,
+            _SEVERITY,
             _PLUGIN,
         ),
         "SLIDE",

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 import warnings
@@ -68,6 +69,8 @@ def _run(name: str, command: Command, arguments: list[str]) -> int:
         problem = f"needs {command.inputs}" if command.inputs else f"takes flags only, not {inputs[0]!r}"
         raise UserError(f"`mcua {name}` {problem}, as in: {command.example}")
     options: dict[str, Any] = values.flag_values_dict()
+    if "group" in options:
+        options["groups"] = dict(map(_parse_group, options.pop("group") or ()))
     # Before any file of the user's runs, since that may start JAX's backend.
     if command.runs_models(options):
         from mcua_jax.cli.tuning import tune_process
@@ -78,6 +81,12 @@ def _run(name: str, command: Command, arguments: list[str]) -> int:
 
         run_python_file(plugin)
     return command.run(Invocation(options, inputs, overrides))
+
+
+def _parse_group(text: str) -> tuple[str, list[str]]:
+    """`NAME:CLASS,CLASS`, or the classes alone, which are then its name."""
+    name, *members = re.split("[:=]", text, maxsplit=1)
+    return name.strip(), flags.ListParser().parse(members[0] if members else name)
 
 
 def _take_overrides(arguments: list[str]) -> tuple[list[str], dict[str, str]]:

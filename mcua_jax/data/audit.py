@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Int
 
-from mcua_jax.data.dataset import Dataset, name_key
+from mcua_jax.data.dataset import Dataset, name_key, rows_by_name
 from mcua_jax.data.duplicates import connected, duplicate_pairs
 from mcua_jax.data.leaks import feature_leaks, find_leaks
 from mcua_jax.data.quality import is_blank
@@ -18,7 +18,10 @@ from mcua_jax.tiling import Size
 
 @dataclass(frozen=True)
 class Audit:
-    """`duplicates` lists sets of copies; `conflicts` lists those among them whose labels disagree."""
+    """`duplicates` lists sets of copies; `conflicts` lists those among them whose labels disagree.
+
+    `dominant` lists the patients who have over a third of the images.
+    """
 
     images: dict[str, int]
     patients: dict[str, int]
@@ -29,12 +32,14 @@ class Audit:
     conflicts: list[list[str]]
     leaks: list[str]
     copies: Int[np.ndarray, "pair 2"]
+    dominant: list[str]
 
     def warnings(self, shown: int = 5) -> list[str]:
         found = {
             "blank images": self.blank,
             "sets of duplicates": [" = ".join(paths) for paths in self.duplicates],
             "sets of duplicates with conflicting labels": [" = ".join(paths) for paths in self.conflicts],
+            "patients with over a third of the images, which makes folds uneven": self.dominant,
         }
         return [f"{len(items)} {kind}: {first_few(items, shown)}." for kind, items in found.items() if items]
 
@@ -66,4 +71,7 @@ def audit_dataset(dataset: Dataset, sizes: Sequence[Size], scan: Scan) -> Audit:
         conflicts=[[paths[row] for row in rows] for rows in conflict_rows],
         leaks=find_leaks(paths, patients, copies, dataset.test_side) + feature_leaks(dataset),
         copies=copies,
+        dominant=[
+            f"{name} ({len(rows)})" for name, rows in rows_by_name(patients).items() if 3 * len(rows) > len(paths)
+        ],
     )

@@ -11,7 +11,8 @@ from jaxtyping import Float, Int
 from PIL import Image
 from scipy import spatial
 
-from mcua_jax.data.images import BAG_SUFFIXES, UnreadableImage
+from mcua_jax.data.images import BAG_SUFFIXES
+from mcua_jax.errors import UnreadableImage
 from mcua_jax.patterns import WINDOW_CENTRE
 
 SEEN_LABEL = "backbone_saw_label"  # an attribute of a file whose image the backbone was fine-tuned on

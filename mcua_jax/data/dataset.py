@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,18 +16,23 @@ from mcua_jax.errors import UserError, first_few
 
 # A file, a function that returns an encoded image, or an image that is already in memory.
 ImageSource = Path | Callable[[], IO[bytes]] | Image.Image | np.ndarray
+Columns = dict[str, list[str]]
 _SIDE = re.compile(r"(train|test|val)(ing|id|idation)?[_-]?(set|data|images)?")
 
 
 @dataclass(frozen=True)
 class Example:
-    """`patient` is empty when unknown. `side` is empty, `train`, `validation` or `test`."""
+    """`patient` is empty when unknown. `side` is empty, `train`, `validation` or `test`.
+
+    `cells` are those of a manifest's further columns, by their headings.
+    """
 
     path: str
     source: ImageSource
     label: str
     patient: str = ""
     side: str = ""
+    cells: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -55,10 +60,21 @@ class Dataset:
         return np.array([index[name_key(example.label)] for example in self.examples], np.int32)
 
     @property
+    def columns(self) -> Columns:
+        return columns_of(self.examples)
+
+    @property
     def test_side(self) -> np.ndarray:
         """Marks a given split's test images. Validation images stand in if there are none, and train otherwise."""
         sides = np.array([example.side for example in self.examples])
         return sides == ("test" if "test" in sides else "validation")
+
+
+def columns_of(examples: Sequence[Example]) -> Columns:
+    """The further columns by heading. An example that lacks one has an empty cell."""
+    rows = [dict(example.cells) for example in examples]
+    headings = dict.fromkeys(heading for row in rows for heading in row)
+    return {heading: [row.get(heading, "") for row in rows] for heading in headings}
 
 
 def name_key(name: str) -> str:
@@ -81,3 +97,15 @@ def number_patients(patients: Iterable[str]) -> Int[np.ndarray, " image"]:
     """Numbers the patients from 0. An image with no patient gets a number of its own."""
     numbers: dict[str | int, int] = {}
     return np.array([numbers.setdefault(name_key(name) or row, len(numbers)) for row, name in enumerate(patients)], int)
+
+
+def rows_by_name(names: Sequence[str]) -> dict[str, list[int]]:
+    """The rows of each name that is not empty, in natural order. Case and spaces do not tell names apart.
+
+    >>> rows_by_name(["p10", "", "p2", "P10"])
+    {'p2': [2], 'p10': [0, 3]}
+    """
+    rows = defaultdict(list)
+    for row, name in enumerate(names):
+        rows[name_key(name)].append(row)
+    return {names[rows[key][0]]: rows[key] for key in sorted(rows, key=natural_order) if key}

@@ -19,6 +19,21 @@ def group_images(patients: Sequence[str], copies: Int[np.ndarray, "pair 2"]) -> 
     return patient_groups[patient_index]
 
 
+def refuse_dominant_group(groups: Int[np.ndarray, " image"], names: np.ndarray, count: int) -> None:
+    """The model that holds such a group out has little to learn from, and its score swamps the other folds'.
+
+    `names` has each image's patient, or its path.
+    """
+    sizes = np.bincount(groups)
+    largest, rest = sizes.max(), len(groups) - sizes.max()
+    if np.count_nonzero(sizes) >= count and largest > max(0.5, 1.5 / count) * len(groups):
+        raise UserError(
+            f"One patient or set of copies ({names[groups == sizes.argmax()][0]}) has {largest} of the {len(groups)} "
+            f"training images. They must share a fold, whose model would learn from at most {rest}.\n"
+            f"Keep about {max(rest // (count - 1), 1)} of them, add patients, or mark them `test` in a split column."
+        )
+
+
 def assign_folds(
     labels: Int[np.ndarray, " image"], groups: Int[np.ndarray, " image"], count: int, seed: int, classes: Sequence[str]
 ) -> Int[np.ndarray, " image"]:

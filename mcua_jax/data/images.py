@@ -1,16 +1,19 @@
 """Decoding an image file to 8-bit RGB, and scaling it to a branch's frame."""
 
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import numpy as np
 from jaxtyping import UInt8
-from PIL import ExifTags, Image, ImageOps, ImageSequence, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from mcua_jax.data.colour import require_full_range, to_8_bits, to_srgb
 from mcua_jax.data.dataset import ImageSource
-from mcua_jax.errors import UserError
+from mcua_jax.data.tiff import Tiff, is_tiff
+from mcua_jax.errors import UnreadableImage, WholeSlide
 from mcua_jax.tiling import Size
 
 Pixels = UInt8[np.ndarray, "height width 3"]
@@ -21,40 +24,38 @@ _USE_SLIDE = "Classify whole slides with `mcua slide`"
 _TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels. {_USE_SLIDE}"
 
 
-class UnreadableImage(UserError):
-    """The message is the reason alone; the caller adds the file's name."""
-
-
-class WholeSlide(UnreadableImage):
-    """Too large to be one field."""
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Turns whatever a codec raises into the reason why a file cannot be used."""
+    try:
+        yield
+    except Image.DecompressionBombError as error:
+        raise WholeSlide(_TOO_LARGE) from error
+    except UnidentifiedImageError as error:
+        raise UnreadableImage("it is damaged, or not a TIFF, PNG, JPEG, JPEG 2000 or BMP") from error
+    except (OSError, SyntaxError, ValueError, EOFError, TypeError, RuntimeError, LookupError, struct.error) as error:
+        raise UnreadableImage(getattr(error, "strerror", None) or f"it is truncated or damaged ({error})") from error
 
 
 @contextmanager
-def _opened(source: ImageSource) -> Iterator[Image.Image]:
+def _opened(source: ImageSource) -> Iterator[Image.Image | Tiff]:
+    """An image of our own, which may be changed. Of a file, only the header has been read."""
     if isinstance(source, Path) and source.suffix.lower() in SLIDE_SUFFIXES:
         raise WholeSlide(f"it is a whole slide. {_USE_SLIDE}")
     if isinstance(source, Path) and source.suffix.lower() in BAG_SUFFIXES:
         raise UnreadableImage("it is a feature file, and this needs an image")
-    try:
-        with _open(source) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise WholeSlide(_TOO_LARGE)
-            yield image
-    except Image.DecompressionBombError as error:
-        raise WholeSlide(_TOO_LARGE) from error
-    except UnidentifiedImageError as error:
-        raise UnreadableImage("it is damaged, or not an 8- or 16-bit TIFF, PNG, JPEG or BMP") from error
-    except (OSError, SyntaxError, ValueError, EOFError, TypeError) as error:
-        raise UnreadableImage(getattr(error, "strerror", None) or f"it is truncated or damaged ({error})") from error
-
-
-def _open(source: ImageSource) -> Image.Image:
-    """An image of our own, which may be changed and closed."""
-    if isinstance(source, np.ndarray):
-        return Image.fromarray(source)
-    if isinstance(source, Image.Image):
-        return source.copy()
-    return Image.open(source if isinstance(source, Path) else source())
+    with decoding(), ExitStack() as stack:
+        image: Image.Image | Tiff
+        if isinstance(source, np.ndarray):
+            image = Image.fromarray(source)
+        elif isinstance(source, Image.Image):
+            image = source.copy()
+        else:
+            file = stack.enter_context(source.open("rb") if isinstance(source, Path) else source())
+            image = Tiff.open(file) if is_tiff(file) else Image.open(file)
+        if image.size[0] * image.size[1] > MAX_PIXELS:
+            raise WholeSlide(_TOO_LARGE)
+        yield image
 
 
 def read_size(source: ImageSource) -> Size:
@@ -64,54 +65,42 @@ def read_size(source: ImageSource) -> Size:
 
 
 def decode(source: ImageSource) -> Image.Image:
-    """The picture as 8-bit RGB, upright, with anything transparent shown as glass."""
-    with _opened(source) as image:
-        if _is_stack(image):
-            raise UnreadableImage("it holds several pages. Save the one to classify as an RGB image")
+    """The picture as 8-bit sRGB, upright, with anything transparent shown as glass."""
+    with _opened(source) as opened:
+        if isinstance(opened, Tiff):
+            opened.check()
+            image, profile, is_deep = opened.picture(opened.samples()), opened.page.iccprofile, opened.is_deep
+            image.getexif()[ExifTags.Base.Orientation] = opened.page.tags.valueof("Orientation", 1)
+        elif opened.format == "JPEG2000":
+            profile = opened.info.get("icc_profile")
+            image, is_deep = _decode_jpeg_2000(opened.fp)  # type: ignore[attr-defined]
+        else:
+            image, profile, is_deep = opened, opened.info.get("icc_profile"), has_16_bits(opened)
         if image.mode in ("I", "F"):
             raise UnreadableImage("it has 32-bit or signed samples. Save it with 8 or 16 bits")
-        deep = image.mode.startswith("I;16") or 16 in _tiff_tag(image, TiffImagePlugin.BITSPERSAMPLE, ())
-        if is_planar_16_bit(image):
-            image = _read_planes(image)
         ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I;16"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        picture = image.convert("RGB")
-    if deep and 0 < np.asarray(picture).max() < 16:
-        raise UnreadableImage("it uses at most 12 of its 16 bits, so white is unknown. Save it at full range")
+        picture = to_srgb(image, profile)
+    if is_deep:
+        require_full_range(np.asarray(picture))
     return picture
 
 
-def _tiff_tag(image: Image.Image, tag: int, default: Any) -> Any:
-    return image.tag_v2.get(tag, default) if isinstance(image, TiffImagePlugin.TiffImageFile) else default
+def has_16_bits(image: Image.Image) -> bool:
+    """Before it is loaded, since Pillow keeps only the upper 8 bits of each colour."""
+    return image.mode.startswith("I;16") or any(";16" in str(tile.args) for tile in getattr(image, "tile", ()))
 
 
-def is_planar_16_bit(image: Image.Image) -> bool:
-    """Pillow scrambles an uncompressed 16-bit TIFF that stores its channels as planes."""
-    is_planar = _tiff_tag(image, TiffImagePlugin.PLANAR_CONFIGURATION, 1) == 2 and len(image.getbands()) > 1
-    is_deep = 16 in _tiff_tag(image, TiffImagePlugin.BITSPERSAMPLE, ())
-    return is_planar and is_deep and image.info.get("compression") == "raw"
+def _decode_jpeg_2000(file: IO[bytes]) -> tuple[Image.Image, bool]:
+    """And whether it has 16 bits. Pillow would round their white over to black."""
+    import imagecodecs
 
-
-def _read_planes(image: Any) -> Image.Image:
-    import tifffile
-
-    image.fp.seek(0)
-    planes = tifffile.imread(image.fp, key=0)[: len(image.getbands())]
-    picture = Image.merge(image.mode, [Image.fromarray((plane >> 8).astype(np.uint8)) for plane in planes])
-    picture.getexif()[ExifTags.Base.Orientation] = _tiff_tag(image, ExifTags.Base.Orientation, 1)
-    return picture
-
-
-def _is_stack(image: Image.Image) -> bool:
-    """A TIFF's smaller pages are previews; pages of one size are channels or focal planes."""
-    if image.format != "TIFF":
-        return False
-    sizes = [page.size for page in ImageSequence.Iterator(image)]
-    image.seek(0)
-    return sizes.count(sizes[0]) > 1
+    file.seek(0)
+    content = file.read()
+    # The codestream's SIZ segment states the depth of its first channel, less one.
+    bits = 1 + content[content.index(b"\xff\x4f\xff\x51") + 42]
+    if bits > 16:
+        raise UnreadableImage("it has 32-bit or signed samples. Save it with 8 or 16 bits")
+    return Image.fromarray(to_8_bits(imagecodecs.jpeg2k_decode(content), bits)), bits == 16
 
 
 def landscape(picture: Image.Image) -> Image.Image:

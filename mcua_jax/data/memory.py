@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from mcua_jax.data.dataset import Dataset
-from mcua_jax.data.images import is_planar_16_bit
 from mcua_jax.data.manifest import example_from
 from mcua_jax.errors import UserError
 from mcua_jax.files import PathLike
@@ -41,8 +40,8 @@ def _as_source(image: Any, number: int) -> Path | Image.Image | np.ndarray:
     if isinstance(image, str | os.PathLike):
         return Path(image).expanduser()
     if isinstance(image, Image.Image):
-        if is_planar_16_bit(image):
-            raise UserError(f"Cannot use {name}: Pillow misreads this kind of 16-bit TIFF. Pass the file's path.")
+        if _is_misread(image):
+            raise UserError(f"Cannot use {name}: Pillow misreads this kind of TIFF. Pass the file's path.")
         # Pillow reads a file's pixels on first use, which is not safe from the threads that prepare images.
         try:
             image.load()
@@ -55,6 +54,18 @@ def _as_source(image: Any, number: int) -> Path | Image.Image | np.ndarray:
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (3, 4) or not pixels.size:
         raise UserError(f"Cannot use {name}: it is a {pixels.dtype} array of shape {pixels.shape}. {_EXPECTED}.")
     return pixels
+
+
+def _is_misread(image: Image.Image) -> bool:
+    """Pillow drops channels that are stored as grey planes, and scrambles or inverts some of 16 bits."""
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return False
+    tags = image.tag_v2
+    is_planar = tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2 and tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1) > 1
+    if 16 in tags.get(TiffImagePlugin.BITSPERSAMPLE, ()):
+        is_inverted = tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
+        return is_inverted or (is_planar and image.info.get("compression") == "raw")
+    return is_planar and image.mode == "L"
 
 
 def in_memory(

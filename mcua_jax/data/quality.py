@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 from PIL import Image
 
 MEASURES = ("brightness", "contrast", "sharpness", "structure", "colour")
+BLANK, UNFAMILIAR_COLOURS = "blank", "unfamiliar colours"
 HUE_BINS = 36
 UNMEASURED = np.zeros(len(MEASURES) + HUE_BINS, np.float32)  # for feature files; limits fitted to these refer nothing
 _SIDE = 224
@@ -100,9 +101,9 @@ class Limits:
         textured = ~is_blank(measures)
         checks = {
             "too dark": too_low["brightness"],
-            "blank": (too_low["contrast"] | ~textured) & expects_texture,
+            BLANK: (too_low["contrast"] | ~textured) & expects_texture,
             "noise": textured & too_low["structure"],
             "blurred": textured & too_low["sharpness"],
-            "unfamiliar colours": textured & (too_low["colour"] | unknown_hues),
+            UNFAMILIAR_COLOURS: textured & (too_low["colour"] | unknown_hues),
         }
         return np.select(list(checks.values()), list(checks), default="")

@@ -19,9 +19,9 @@ from mcua_jax.data import duplicates, quality
 from mcua_jax.data.bag_rows import BagRows
 from mcua_jax.data.bags import Bag, is_bag, read_bag
 from mcua_jax.data.dataset import Example
-from mcua_jax.data.images import Pixels, UnreadableImage, WholeSlide, decode, read_size, to_frame
+from mcua_jax.data.images import Pixels, decode, read_size, to_frame
 from mcua_jax.data.rows import DiskRows
-from mcua_jax.errors import UserError, first_few
+from mcua_jax.errors import UnreadableImage, UserError, WholeSlide, first_few
 from mcua_jax.progress import log, progress, read_ahead
 from mcua_jax.tiling import Size
 

@@ -1,12 +1,12 @@
 """Several methods on the same images: each one's measures, and its paired differences from a baseline.
 
-Every measure is a function of a few sums over images. So a method is tallied once, by patient, and a thousand
+Every measure is a function of a few sums over images. So a method is tallied once, by patient, and all
 resamples of the patients are one matrix product.
 """
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from scipy import sparse
 from mcua_jax.data.dataset import number_patients
 from mcua_jax.errors import UserError
 from mcua_jax.evaluation import metrics as m
+from mcua_jax.evaluation.intervals import Draws, Interval, Resamples, one_hot
 from mcua_jax.evaluation.rule import Rule
 from mcua_jax.evaluation.scored import ScoredSet
 from mcua_jax.uncertainty.gate import Votes
@@ -25,15 +26,15 @@ from mcua_jax.uncertainty.temperature import apply_temperature
 SHARES = ("accuracy", "balanced_accuracy")
 MEASURES = (*SHARES, "aurc", "nll", "brier", "ece")
 COVERAGES = np.linspace(0.01, 1, 100)
-_RESAMPLES_AT_ONCE = 100
 Tally = dict[str, sparse.csr_array]  # each is [image, term] or, once summed, [patient, term]
+Sums = dict[str, Float[np.ndarray, "resample term"]]
 
 
 class Estimate(NamedTuple):
     """The mean over seeds, its 95% interval over patients, and the sample standard deviation over seeds."""
 
     value: float
-    interval: list[float] | None
+    interval: Interval
     seed_std: float | None = None
 
 
@@ -103,22 +104,15 @@ def outcome_of(scored: ScoredSet, rule: Rule, patients: Int[np.ndarray, " image"
     """The probabilities are those with every member voting. `calibrated` scales them by a cross-fitted temperature."""
     labels = scored.images.labels
     votes, _ = scored.votes(rule)
-    probabilities = _all_voting(votes)
+    probabilities = votes.all_voting
     if calibrated:
-        probabilities = apply_temperature(probabilities, scored.temperature(rule, _all_voting))
-    by_patient = _one_hot(patients).T
+        probabilities = apply_temperature(probabilities, scored.temperature(rule, attrgetter("all_voting")))
+    by_patient = one_hot(patients).T
     tally = {name: by_patient @ terms for name, terms in _tally(votes, probabilities, labels).items()}
-    coverage, risk = (curve[0] for curve in _risk_coverage(_sums(tally, np.ones((1, by_patient.shape[0])))))
-    return Outcome(tally, risk[np.searchsorted(coverage, COVERAGES - 1e-9)], probabilities, labels)
-
-
-def _all_voting(votes: Votes) -> m.Probabilities:
-    return votes.decide(np.inf).probabilities
-
-
-def _one_hot(columns: Int[np.ndarray, " image"], values: np.ndarray | float = 1.0) -> sparse.csr_array:
-    rows = np.arange(len(columns))
-    return sparse.csr_array((np.broadcast_to(values, rows.shape).astype(float), (rows, columns)))
+    coverage, risk = (curve[0] for curve in _risk_coverage(_totals(tally)))
+    return Outcome(
+        tally, risk[np.searchsorted(np.maximum.accumulate(coverage), COVERAGES - 1e-9)], probabilities, labels
+    )
 
 
 def _tally(votes: Votes, probabilities: m.Probabilities, labels: m.Labels) -> Tally:
@@ -126,40 +120,39 @@ def _tally(votes: Votes, probabilities: m.Probabilities, labels: m.Labels) -> Ta
     first = np.zeros_like(labels)
     # The voters change with the threshold, and so can an answer. Only each change is kept, which is sparse.
     changes, before = [], np.zeros((2, len(labels)), np.int8)
-    for threshold in m.coverage_thresholds(votes.uncertainty):
-        answered, classes = votes.answers(threshold)
+    for answered, classes in m.rising_answers(votes):
         now = np.array([answered, answered & (classes != labels)], np.int8)
         changes.append(sparse.csr_array(now - before))
         before = now
     by_threshold = sparse.vstack(changes, format="csr", dtype=float)
     return {
-        "images": _one_hot(labels),
-        "right": _one_hot(labels, right),
-        "log_losses": _one_hot(first, m.log_losses(probabilities, labels)),
-        "squared_errors": _one_hot(first, m.squared_errors(probabilities, labels)),
-        "overconfidence": _one_hot(m.confidence_bins(probabilities), probabilities.max(axis=1) - right),
+        "images": one_hot(labels),
+        "right": one_hot(labels, right),
+        "log_losses": one_hot(first, m.log_losses(probabilities, labels)),
+        "squared_errors": one_hot(first, m.squared_errors(probabilities, labels)),
+        "overconfidence": one_hot(m.confidence_bins(probabilities), probabilities.max(axis=1) - right),
         "newly_answered": by_threshold[0::2].T,
         "newly_wrong": by_threshold[1::2].T,
     }
 
 
-def _sums(tally: Tally, times: Float[np.ndarray, "resample patient"]) -> dict[str, Float[np.ndarray, "resample term"]]:
-    return {name: times @ terms for name, terms in tally.items()}
+def _totals(tally: Tally) -> Sums:
+    """The sums over the patients as they are."""
+    return {name: terms.sum(axis=0)[None] for name, terms in tally.items()}
 
 
-def _risk_coverage(sums: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _risk_coverage(sums: Sums) -> tuple[np.ndarray, np.ndarray]:
     answered, wrong = sums["newly_answered"].cumsum(axis=1), sums["newly_wrong"].cumsum(axis=1)
-    return answered / answered[:, -1:], wrong / np.maximum(answered, 1)
+    return answered / answered[:, -1:], wrong / np.maximum(answered, 1e-12)
 
 
-def _measures(tally: Tally, times: Float[np.ndarray, "resample patient"]) -> Float[np.ndarray, "resample measure"]:
-    sums = _sums(tally, times)
+def _measures(sums: Sums) -> Float[np.ndarray, "resample measure"]:
     images, right = sums["images"], sums["right"]
     total = images.sum(axis=1)
     coverage, risk = _risk_coverage(sums)
     measures = {
         "accuracy": right.sum(axis=1) / total,
-        "balanced_accuracy": (right / np.maximum(images, 1)).mean(axis=1, where=images > 0),
+        "balanced_accuracy": (right / np.maximum(images, 1e-12)).mean(axis=1, where=images > 0),
         "aurc": (np.diff(coverage, prepend=0) * risk).sum(axis=1),
         "nll": sums["log_losses"][:, 0] / total,
         "brier": sums["squared_errors"][:, 0] / total,
@@ -168,30 +161,46 @@ def _measures(tally: Tally, times: Float[np.ndarray, "resample patient"]) -> Flo
     return np.stack([measures[name] for name in MEASURES], axis=1)
 
 
-def _by_seed(entrants: Sequence[Entrant], patients: int) -> list[Float[np.ndarray, "seed 1+resample measure"]]:
-    """The measures on the patients as they are, and then on each resample, which all entrants share."""
-    draws = itertools.chain([np.ones(patients)], m.resamples(patients))
-    parts: list[list[np.ndarray]] = [[] for _ in entrants]
-    while some := list(itertools.islice(draws, _RESAMPLES_AT_ONCE)):
-        times = np.array(some, float)
-        for entrant, found in zip(entrants, parts, strict=True):
-            found.append(np.stack([_measures(outcome.tally, times) for outcome in entrant.seeds]))
-    return [np.concatenate(found, axis=1) for found in parts]
+def _by_seed(entrant: Entrant, resamples: Resamples) -> Float[np.ndarray, "seed 1+resample measure"]:
+    """The measures on the patients as they are, and then on each resample."""
+    by_seed = []
+    for outcome in entrant.seeds:
+        resampled = {name: resamples.sums(terms) for name, terms in outcome.tally.items()}
+        by_seed.append(np.concatenate([_measures(_totals(outcome.tally)), _measures(resampled)]))
+    return np.stack(by_seed)
+
+
+def _interval(
+    name: str, value: float, draws: Draws, resamples: Resamples, by_class: Float[np.ndarray, "patient class"]
+) -> Interval:
+    images = by_class.sum(axis=1)
+    if name == "balanced_accuracy":
+        return resamples.balanced(draws, by_class)
+    if name in ("accuracy", "aurc"):
+        return resamples.bounded(draws, images)
+    bounds = resamples.symmetric(value, draws, images, unseen_effect=1)
+    return bounds and [max(bounds[0], 0.0), bounds[1]]
 
 
 def compare_entrants(entrants: Sequence[Entrant], patients: int, baseline: int = 0) -> list[Method]:
-    by_seed = _by_seed(entrants, patients)
+    """All entrants meet the same resamples."""
+    resamples = Resamples(np.arange(patients))
+    by_class = entrants[0].seeds[0].tally["images"].toarray()
+    by_seed = [_by_seed(entrant, resamples) for entrant in entrants]
     baseline_means = by_seed[baseline].mean(axis=0)
     methods = []
     for number, (entrant, values) in enumerate(zip(entrants, by_seed, strict=True)):
         measures, differences = {}, {}
         for column, name in enumerate(MEASURES):
-            mean, *resampled = values[..., column].mean(axis=0).tolist()
+            means = values[..., column].mean(axis=0)
             seed_std = float(values[:, 0, column].std(ddof=1)) if len(values) > 1 else None
-            measures[name] = Estimate(mean, m.percentile_interval(resampled, patients, name in SHARES), seed_std)
+            mean = float(means[0])
+            measures[name] = Estimate(mean, _interval(name, mean, means[1:], resamples, by_class), seed_std)
             if number != baseline:
-                difference, *resampled = (values[..., column].mean(axis=0) - baseline_means[:, column]).tolist()
-                differences[name] = Estimate(difference, m.percentile_interval(resampled, patients, is_share=False))
+                gaps = means - baseline_means[:, column]
+                # Two methods that gave these patients the same classes may still differ on the next.
+                bounds = resamples.symmetric(float(gaps[0]), gaps[1:], by_class.sum(axis=1), float(name in SHARES))
+                differences[name] = Estimate(float(gaps[0]), bounds)
         _, risks, probabilities, labels = zip(*entrant.seeds, strict=True)
         reliability = m.reliability(np.concatenate(probabilities), np.concatenate(labels))
         methods.append(Method(*entrant[:3], measures, differences, np.mean(risks, axis=0), reliability))

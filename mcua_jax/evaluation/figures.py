@@ -12,11 +12,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mcua_jax.evaluation import metrics as m
-from mcua_jax.evaluation.summary import Metrics
+from mcua_jax.evaluation.metrics import Metrics
+from mcua_jax.evaluation.wording import score_label
 from mcua_jax.uncertainty.gate import Decisions
 
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#000000")
+# For painting over tissue: none is near the pink and purple of H&E.
+_OVERLAYS = ("#00c853", "#00b8ff", "#ffe600", "#ff5e00", "#0033ff", "#00705a", "#b4ff6e", "#8a5a00", "#9ff5f0")
 _STYLE = {
     "svg.fonttype": "none",
     "pdf.fonttype": 42,  # publishers refuse the default Type 3 fonts
@@ -35,6 +38,11 @@ def class_colour(index: int) -> str:
     return colours[index % len(colours)]
 
 
+def overlay_colour(index: int) -> str:
+    colours = [*_OVERLAYS, *map(matplotlib.colors.to_hex, matplotlib.colormaps["tab20c"](range(12)))]
+    return colours[index % len(colours)]
+
+
 @contextmanager
 def styled() -> Iterator[None]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
@@ -49,8 +57,8 @@ def _percent(value: float, position: float) -> str:
 def charts(metrics: Metrics, labels: m.Labels, decisions: Decisions) -> dict[str, bytes]:
     answered, classes = decisions.answered, metrics["classes"]
     drawers: dict[str, Callable[[Axes], None]] = {
-        "wa_acc": partial(_sweep, metrics, "wa_acc", "WA-ACC of answered"),
-        "abstain": partial(_sweep, metrics, "abstain", "Abstain"),
+        "wa_acc": partial(_sweep, metrics, "wa_acc", "Accuracy of answered (WA-ACC)"),
+        "abstain": partial(_sweep, metrics, "abstain", "Referred as uncertain (Abstain)"),
         "referred_accuracy": partial(_sweep, metrics, "referred_accuracy", "Static accuracy of referred"),
         "roc_static": partial(_roc, classes, labels, decisions.votes.static),
         "roc_selective": partial(_roc, classes, labels[answered], decisions.probabilities[answered]),
@@ -80,7 +88,7 @@ def _sweep(metrics: Metrics, key: str, title: str, axes: Axes) -> None:
     thresholds = [row["threshold"] for row in rows]
     axes.plot(thresholds, np.array([row[key] for row in rows], float), ".-", color=PALETTE[0], markersize=4)
     axes.update_datalim([(thresholds[0], 0), (thresholds[-1], 0)], updatey=False)
-    axes.set(xlabel=f"Threshold on {metrics['gate']['score']}", ylabel=title)
+    axes.set(xlabel=f"Threshold: {score_label(metrics['gate']['score'])}", ylabel=title)
     if thresholds[-1] > 100 * thresholds[0]:
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")
@@ -119,5 +127,5 @@ def _reliability(metrics: Metrics, axes: Axes) -> None:
         axes.scatter(confidence, accuracy, 6 + 150 * count / count.sum(), colour, zorder=3)
     axes.plot([0, 1], [0, 1], ":", color="#999", linewidth=0.8)
     axes.xaxis.set_major_formatter(_percent)
-    axes.set(xlabel="Top probability", ylabel="Accuracy")
+    axes.set(xlabel="Probability of the top class", ylabel="Accuracy")
     axes.legend(loc="lower right")

@@ -1,13 +1,15 @@
 """Metrics as plain functions of arrays. Each gives fractions, and None where it is undefined."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from mcua_jax.evaluation.intervals import Interval, Resamples
 from mcua_jax.uncertainty.gate import Votes, referral_threshold
 
+Metrics = dict[str, Any]
 Labels = Int[np.ndarray, " image"]
 Flags = Bool[np.ndarray, " image"]
 Probabilities = Float[np.ndarray, "image class"]
@@ -232,6 +234,23 @@ def coverage_thresholds(uncertainty: Float[np.ndarray, " image"]) -> Float[np.nd
     return np.nextafter(levels, np.inf)
 
 
+def rising_answers(votes: Votes) -> Iterator[tuple[Flags, Labels]]:
+    """Which images are answered, and with what class, at each of the `coverage_thresholds`.
+
+    Images that the fold models dispute at every threshold come last, so that the coverage always ends at 1.
+
+    >>> votes = Votes(np.array([[[[0.9, 0.1]], [[0.2, 0.8]]]]), np.ones((1, 2, 1)), np.zeros((1, 2, 1)))
+    >>> [answered.tolist() for answered, _ in rising_answers(votes)]
+    [[True]]
+    """
+    for threshold in coverage_thresholds(votes.uncertainty):
+        answered, classes = votes.answers(threshold)
+        if answered.any():
+            yield answered, classes
+    if not answered.all():
+        yield np.ones_like(answered), np.where(answered, classes, votes.all_voting.argmax(axis=1))
+
+
 def risk_coverage(votes: Votes, labels: Labels) -> RiskCoverage:
     """The voters are chosen anew at each threshold. Exact up to 400 images, and on 400 even steps beyond.
 
@@ -244,8 +263,7 @@ def risk_coverage(votes: Votes, labels: Labels) -> RiskCoverage:
     [[0.5, 1.0], [0.0, 0.5]]
     """
     points = []
-    for threshold in coverage_thresholds(votes.uncertainty):
-        answered, classes = votes.answers(threshold)
+    for answered, classes in rising_answers(votes):
         wrong = classes[answered] != labels[answered]
         points.append((answered.mean(), wrong.mean()))
     coverage, risk = np.array(points).T
@@ -288,44 +306,17 @@ def hard_vote(patch_logits: Sequence[Float[np.ndarray, "image *vote class"]]) ->
     return classes - 1 - highest_first.argmax(axis=1)
 
 
-def resamples(num_patients: int, repeats: int = 1000) -> Iterator[Int[np.ndarray, " patient"]]:
-    """How often each patient is drawn, with replacement. They are the same in every call, so figures can be paired.
+def resampled_interval(statistic: Callable[[Float[np.ndarray, " image"]], float], patients: Labels) -> Interval:
+    """The 95% interval of your own figure from 0 to 1. `patients` are numbered from 0, and five are needed.
 
-    >>> [int(times.sum()) for times in resamples(7, repeats=2)]
-    [7, 7]
-    """
-    rng = np.random.default_rng(0)
-    for _ in range(repeats):
-        yield np.bincount(rng.integers(num_patients, size=num_patients), minlength=num_patients)
-
-
-def percentile_interval(estimates: Sequence[float], num_patients: int, is_share: bool = True) -> list[float] | None:
-    """The middle 95% of resampled estimates. Shares with no exception to resample get the exact binomial bounds.
-
-    >>> percentile_interval(np.arange(1001.0), num_patients=20, is_share=False)
-    [25.0, 975.0]
-    """
-    if not len(estimates) or num_patients < 2:
-        return None
-    edge = float(0.025 ** (1 / num_patients))
-    if is_share and (min(estimates) == 1 or max(estimates) == 0):
-        return [edge, 1.0] if estimates[0] else [0.0, 1 - edge]
-    return np.quantile(estimates, [0.025, 0.975]).tolist()
-
-
-def resampled_interval(
-    statistic: Callable[[Float[np.ndarray, " image"]], float | None], patients: Labels, repeats: int = 1000
-) -> list[float] | None:
-    """The 95% percentile interval when patients, numbered from 0, are drawn with replacement.
-
-    `statistic` takes the number of times that each image was drawn. Ten patients who are all classified
-    correctly still leave room for an accuracy of 69%:
+    `statistic` takes a weight for each image. Ten patients who are all classified correctly still leave room for an
+    accuracy of 70%:
 
     >>> correct = np.ones(10, bool)
-    >>> interval = resampled_interval(lambda times: ratio(times @ correct, times.sum()), patients=np.arange(10))
-    >>> [round(bound, 2) for bound in interval]
-    [0.69, 1.0]
+    >>> interval = resampled_interval(lambda weights: weights @ correct / weights.sum(), patients=np.arange(10))
+    >>> [round(bound, 1) for bound in interval]
+    [0.7, 1.0]
     """
-    num_patients = patients.max() + 1
-    estimates = (statistic(times[patients]) for times in resamples(num_patients, repeats))
-    return percentile_interval([estimate for estimate in estimates if estimate is not None], num_patients)
+    resamples = Resamples(patients)
+    estimates = np.array([statistic(weights[resamples.units]) for weights in resamples.weights], float)
+    return None if np.isnan(estimates).any() else resamples.bounded(estimates, np.ones(len(patients)))

@@ -1,8 +1,12 @@
 """The table of one row for each image, as `eval`, `predict` and `slide` write it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from mcua_jax.data.dataset import Columns, name_key
+from mcua_jax.evaluation.study import Groups
+from mcua_jax.files import write_csv
 from mcua_jax.uncertainty.gate import Decisions
 
 _COLUMNS = ("prediction", "referral", "best_guess", "uncertainty", "voters")
@@ -23,12 +27,28 @@ class Prediction:
     def is_unreadable(self) -> bool:
         return not self.probabilities
 
-    def cells(self, classes: Sequence[str]) -> list[object]:
-        return [*(getattr(self, name) for name in _COLUMNS), *(self.probabilities.get(name) for name in classes)]
+    def probability_of(self, classes: Sequence[str]) -> float | None:
+        return None if self.is_unreadable else sum(self.probabilities[name] for name in classes)
 
 
-def columns(classes: Sequence[str]) -> list[str]:
-    return [*_COLUMNS, *(f"p_{name}" for name in classes)]
+def write_predictions(
+    path: Path,
+    identities: Mapping[str, Iterable[object]],
+    results: Sequence[Prediction],
+    classes: Sequence[str],
+    groups: Groups | None = None,
+    further: Columns | None = None,
+) -> None:
+    """`identities` are the leading columns. A further column with one of our headings gets the prefix `manifest_`."""
+    table = dict(identities)
+    table |= {name: [getattr(result, name) for result in results] for name in _COLUMNS}
+    for name, members in ({name: [name] for name in classes} | dict(groups or {})).items():
+        table[f"p_{name}"] = [result.probability_of(members) for result in results]
+    for heading, cells in (further or {}).items():
+        while name_key(heading) in map(name_key, table):
+            heading = f"manifest_{heading}"
+        table[heading] = cells
+    write_csv(path, list(table), zip(*table.values(), strict=True))
 
 
 def predictions(decisions: Decisions, classes: Sequence[str]) -> Iterator[Prediction]:

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import jinja2
@@ -10,9 +10,8 @@ import numpy as np
 
 from mcua_jax.evaluation import wording
 from mcua_jax.evaluation.comparison_tables import TITLES, as_text
-from mcua_jax.evaluation.figures import charts
+from mcua_jax.evaluation.metrics import Metrics
 from mcua_jax.evaluation.scored import ScoredSet
-from mcua_jax.evaluation.summary import Metrics
 from mcua_jax.presets import to_dict
 from mcua_jax.uncertainty.gate import Decisions
 
@@ -29,7 +28,11 @@ def _spread(cell: Metrics) -> str:
     return f"{100 * cell['mean']:.1f}" + ("" if cell["deviation"] is None else f" ± {100 * cell['deviation']:.1f}")
 
 
-def render_report(metrics: Metrics, scored: ScoredSet, decisions: Decisions) -> str:
+def _bounds(bounds: Sequence[float] | None, scale: float = 100, digits: int = 1) -> str:
+    return "no interval" if bounds is None else " to ".join(f"{scale * bound:.{digits}f}" for bound in bounds)
+
+
+def render_report(metrics: Metrics, scored: ScoredSet, decisions: Decisions, charts: Mapping[str, bytes]) -> str:
     labels = scored.images.labels
     classes = metrics["classes"]
 
@@ -52,14 +55,14 @@ def render_report(metrics: Metrics, scored: ScoredSet, decisions: Decisions) -> 
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"percent": wording.percent, "interval": wording.interval, "spread": _spread}
+    environment.filters |= {"bounds": _bounds}
     return environment.get_template("report.html").render(
         metrics,
         measure_titles=TITLES,
         as_text=as_text,
-        stamps=wording.stamps(metrics),
-        split_sentence=wording.split_sentence(metrics),
-        threshold_sentence=wording.threshold_sentence(metrics),
-        charts={name: _data_uri(svg, "svg+xml") for name, svg in charts(metrics, labels, decisions).items()},
+        metrics=metrics,
+        wording=wording,
+        charts={name: _data_uri(svg, "svg+xml") for name, svg in charts.items()},
         most_uncertain=gallery(surest_first[::-1][:_GALLERY]),
         confident_errors=gallery(errors[:_GALLERY]),
         config=json.dumps(to_dict(scored.run.config)),

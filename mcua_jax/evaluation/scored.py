@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
-from jaxtyping import Float
 
+from mcua_jax.data.dataset import Columns
 from mcua_jax.data.folds import TEST
-from mcua_jax.data.quality import Limits
+from mcua_jax.data.tissue import tissue_shares
 from mcua_jax.errors import Unscorable
 from mcua_jax.evaluation.distances import FeatureDistances
+from mcua_jax.evaluation.policy import Policy, Screen, Signs
+from mcua_jax.evaluation.references import References
 from mcua_jax.evaluation.rule import PATCH_VOTE, Rule
 from mcua_jax.run import CROSS_VALIDATION, TEST_SIDE, Images, Logits, Provenance, Run
 from mcua_jax.uncertainty.combiners import COMBINERS, Combiner, Distances, Members
+from mcua_jax.uncertainty.familiarity import ByBranch
 from mcua_jax.uncertainty.gate import Decisions, Thresholds, Votes, cross_fit, fit_gate, votes_by_fold
 from mcua_jax.uncertainty.scores import NEED_SAMPLES, SCORES, Score, have_spread, to_probabilities
-from mcua_jax.uncertainty.temperature import Probabilities, cross_fit_temperature, fit_temperature
+from mcua_jax.uncertainty.temperature import Probabilities, Temperatures, cross_fit_temperature, fit_temperature
 
 
 def distances_of_new(logits: Logits, distances: FeatureDistances) -> list[Distances]:
@@ -39,6 +42,7 @@ class ScoredSet:
     """Either a run's held-out images, each scored by its own fold, or new images that every fold model has scored.
 
     New images are judged by what `held_out` teaches. For the held-out images it is None, and they are cross-fitted.
+    `distances` serve feature scores, and `reference_distances` the referral of unfamiliar images.
     """
 
     run: Run
@@ -48,6 +52,8 @@ class ScoredSet:
     thumbnail: Callable[[int], bytes]
     distances: Sequence[Distances]
     held_out: "ScoredSet | None" = None
+    reference_distances: ByBranch | None = None
+    columns: Columns = field(default_factory=dict)
     _members: dict[str, list[Members]] = field(default_factory=dict, init=False)
     _have_spread: dict[str, bool] = field(default_factory=dict, init=False)
 
@@ -75,7 +81,20 @@ class ScoredSet:
         def thumbnail(number: int) -> bytes:
             return run.thumbnail(int(rows[number]))
 
-        return cls(run, images[rows], run.logits(side), run.data, thumbnail, distances, held_out)
+        references = References.open(run)
+        reference_distances = None if references is None else references.distances[rows]
+        columns = {heading: [cells[row] for row in rows] for heading, cells in run.columns().items()}
+        logits = run.logits(side)
+        return cls(run, images[rows], logits, run.data, thumbnail, distances, held_out, reference_distances, columns)
+
+    @property
+    def training(self) -> "ScoredSet":
+        """The run's held-out images, which may be these."""
+        return self.held_out or self
+
+    @cached_property
+    def signs(self) -> Signs:
+        return Signs(self.images.measures, tissue_shares(self.images.sketches), self.reference_distances)
 
     def members(self, sampler: str) -> list[Members]:
         if sampler not in self._members:
@@ -97,7 +116,7 @@ class ScoredSet:
     def votes(self, rule: Rule) -> tuple[Votes, Thresholds]:
         """With the thresholds that aim at the config's `target_referral`."""
         if self.held_out is not None:
-            vote, threshold = self.held_out.fit_gate(rule)
+            vote, threshold = self.held_out._fit_gate(rule)
             return vote(self.members(rule.sampler)), threshold
         (members,) = self.members(rule.sampler)
         score, combiner = self._parts(rule)
@@ -105,12 +124,19 @@ class ScoredSet:
         return cross_fit(members, self.images.labels, self.images.folds, score, combiner, target_referral)
 
     def decide(self, rule: Rule, threshold: float | None = None) -> Decisions:
+        """With calibrated probabilities. No image has a part in what it is judged by."""
+        if self.held_out is not None:
+            return self.held_out.policy(rule, threshold).decide(self.members(rule.sampler), self.signs)
+        folds = self.images.folds
+        reasons, temperatures = np.empty(len(folds), object), np.empty(len(folds))
+        for fold in np.unique(folds):
+            policy = self.policy(rule, threshold, without_fold=fold)
+            reasons[folds == fold] = policy.screen.reasons(self.signs[folds == fold])
+            temperatures[folds == fold] = policy.temperature
         votes, fitted = self.votes(rule)
-        return votes.decide(fitted if threshold is None else threshold, self._quality_reasons())
+        return votes.decide(fitted if threshold is None else threshold, reasons).calibrated(temperatures)
 
-    def temperature(
-        self, rule: Rule, probabilities_of: Callable[[Votes], Probabilities]
-    ) -> Float[np.ndarray, " image"] | float:
+    def temperature(self, rule: Rule, probabilities_of: Callable[[Votes], Probabilities]) -> Temperatures:
         """What calibrates these probabilities. No image's label has a part in its own temperature."""
         if self.held_out is not None:
             votes, _ = self.held_out.votes(rule)
@@ -120,23 +146,22 @@ class ScoredSet:
         by_fold = votes_by_fold(members, labels, folds, *self._parts(rule))
         return cross_fit_temperature(np.stack([probabilities_of(votes) for votes in by_fold]), labels, folds)
 
-    def _quality_reasons(self) -> np.ndarray:
-        images = self.images
-        if self.held_out is not None:
-            return self.held_out.fit_limits().reasons(images.measures)
-        reasons = np.full(len(images.labels), "", object)
-        for fold in np.unique(images.folds):
-            in_fold = images.folds == fold
-            limits = Limits.fit(images.measures[~in_fold], images.labels[~in_fold])
-            reasons[in_fold] = limits.reasons(images.measures[in_fold])
-        return reasons
+    def policy(self, rule: Rule, threshold: float | None = None, without_fold: int = TEST) -> Policy:
+        """What these held-out images teach about new ones or, `without_fold`, about that fold's."""
+        rows = self.images.folds != without_fold
+        vote, fitted = self._fit_gate(rule, rows)
+        threshold = fitted if threshold is None else threshold
+        probabilities = vote(self.members(rule.sampler)).decide(threshold).probabilities
+        temperature = fit_temperature(probabilities[rows], self.images.labels[rows])
+        return Policy(vote, threshold, temperature, self.screen(rows))
 
-    def fit_gate(self, rule: Rule) -> tuple[Callable[[Sequence[Members]], Votes], float]:
-        """What these held-out images teach about gating new ones."""
+    def screen(self, rows: np.ndarray | slice = slice(None)) -> Screen:
+        by_patient = self.run.config.split == "patient" and np.mean(self.images.patients != "") > 0.5
+        return Screen.fit(self.signs[rows], self.images.labels[rows], bool(by_patient))
+
+    def _fit_gate(
+        self, rule: Rule, rows: np.ndarray | slice = slice(None)
+    ) -> tuple[Callable[[Sequence[Members]], Votes], float]:
         (members,) = self.members(rule.sampler)
         score, combiner = self._parts(rule)
-        return fit_gate(members, self.images.labels, score, combiner, self.run.config.gate.target_referral)
-
-    def fit_limits(self) -> Limits:
-        """What these held-out images teach about the quality of new ones."""
-        return Limits.fit(self.images.measures, self.images.labels)
+        return fit_gate(members, self.images.labels, score, combiner, self.run.config.gate.target_referral, rows)

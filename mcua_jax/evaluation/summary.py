@@ -1,23 +1,28 @@
 """Everything in `metrics.json`. docs/evaluation.md describes each key."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
-from mcua_jax.data.dataset import natural_order, number_patients
+from mcua_jax.data.dataset import rows_by_name
 from mcua_jax.errors import Unscorable
 from mcua_jax.evaluation import metrics as m
+from mcua_jax.evaluation.breakdown import Case, Outcomes, by_column, case_level, cohort_table, group_rows
+from mcua_jax.evaluation.comparison import Cohort, Entrant, compare_entrants, outcome_of
+from mcua_jax.evaluation.diagnosis import Pooling
+from mcua_jax.evaluation.headline import headline_blocks
+from mcua_jax.evaluation.metrics import Metrics
+from mcua_jax.evaluation.policy import UNFAMILIAR
 from mcua_jax.evaluation.rule import PATCH_VOTE, Rule
 from mcua_jax.evaluation.scored import ScoredSet
+from mcua_jax.evaluation.study import Study
 from mcua_jax.run import Images
 from mcua_jax.uncertainty.combiners import COMBINERS
-from mcua_jax.uncertainty.gate import UNCERTAIN, Decisions, Votes
+from mcua_jax.uncertainty.gate import Decisions, Votes
 from mcua_jax.uncertainty.scores import SCORES
 from mcua_jax.uncertainty.temperature import apply_temperature
 
-Metrics = dict[str, Any]
 _DECADES = [float(f"{digit}e{power}") for power in (-3, -2) for digit in range(1, 10)]
 MCUA_SWEEP = (*_DECADES, 0.1, 0.2, *(0.25 * n for n in range(1, 8)))
 ENTROPY_SWEEP = (
@@ -34,6 +39,9 @@ def summarise(scored: ScoredSet, rule: Rule, decisions: Decisions, threshold_giv
     temperature = scored.temperature(rule, lambda votes: votes.static)
     fitted_on = "other_folds" if scored.held_out is None else "held_out"
     coverage = float(np.mean(votes.uncertainty < decisions.thresholds))
+    blocks = headline_blocks(images, decisions)
+    blocks["selective"] |= _aurc(scored, rule)
+    counts = np.bincount(labels, minlength=len(run.classes))
     return {
         "split": scored.data.split,
         "known_patient_share": m.share(images.patients != ""),
@@ -42,13 +50,17 @@ def summarise(scored: ScoredSet, rule: Rule, decisions: Decisions, threshold_giv
         "data": {"name": scored.data.name, "fingerprint": scored.data.fingerprint, "images": len(labels)},
         "run": {"name": run.config.name, "folds": run.config.folds, "package_version": run.package_version},
         "classes": list(run.classes),
+        "absent_classes": [name for name, count in zip(run.classes, counts, strict=True) if not count],
+        "cohort": cohort_table(images, run.classes),
+        "training_cohort": scored.held_out and cohort_table(scored.held_out.images, run.classes),
+        "familiarity": _familiarity(scored, decisions),
         "gate": rule._asdict()
         | {
             "target_referral": run.config.gate.target_referral,
             "threshold_source": "given" if threshold_given else fitted_on,
             "thresholds": _by_fold(decisions.thresholds, images),
         },
-        **headline_blocks(images, decisions),
+        **blocks,
         "sweep": sweep(votes, labels, _sweep_thresholds(rule, votes)),
         "members": _member_rows(run.config.member_names, labels, decisions),
         "backbones": {name: m.share(m.hard_vote([x]) == labels) for name, x in scored.logits.patches.items()},
@@ -61,8 +73,45 @@ def summarise(scored: ScoredSet, rule: Rule, decisions: Decisions, threshold_giv
             "temperatures": _by_fold(temperature, images),
             "before": _calibration(votes.static, labels),
             "after": _calibration(apply_temperature(votes.static, temperature), labels),
+            "reported": _calibration(decisions.probabilities, labels),
         },
         "patients": _patients(images, decisions),
+    }
+
+
+def study_blocks(
+    scored: ScoredSet, decisions: Decisions, study: Study, pooling: Pooling, cases: Mapping[str, Case]
+) -> Metrics:
+    images, classes = scored.images, scored.run.classes
+    outcomes = Outcomes.of(images, decisions)
+    return {
+        "groups": group_rows(outcomes, study, classes),
+        "groups_are_named": bool(study.groups),
+        "patient_level": case_level(cases, pooling, outcomes, images, study, classes) if cases else None,
+        "by": by_column(outcomes, images, scored.columns, study, classes),
+    }
+
+
+def _aurc(scored: ScoredSet, rule: Rule) -> Metrics:
+    cohort = Cohort(scored)
+    entrant = Entrant("", [], rule, [outcome_of(scored, rule, cohort.patients_of(scored))])
+    (method,) = compare_entrants([entrant], cohort.patients)
+    return {"aurc": method.measures["aurc"].value, "aurc_interval": method.measures["aurc"].interval}
+
+
+def _familiarity(scored: ScoredSet, decisions: Decisions) -> Metrics | None:
+    """Distances are on the scale on which the typical held-out training image lies at 1."""
+    limit, training = scored.training.screen().familiarity, scored.training.reference_distances
+    if limit is None or training is None or scored.reference_distances is None:
+        return None
+    distances = limit.relative(scored.reference_distances)
+    median = float(np.median(distances))
+    return {
+        "median_distance": median,
+        "training_share_nearer": m.share(limit.relative(training) < median),
+        "limit": limit.limit,
+        "beyond_limit": m.share(distances > limit.limit),
+        "referred": m.share(decisions.quality == UNFAMILIAR),
     }
 
 
@@ -84,44 +133,6 @@ def ablation_rules(rule: Rule) -> dict[str, Rule]:
     """Each step adds one part. The first two refer by their top probability, the baseline for any gate."""
     baseline = Rule(rule.sampler, "top_probability", "static_mean")
     return {"patch vote": baseline._replace(sampler=PATCH_VOTE), "plus context": baseline, "plus gate": rule}
-
-
-def headline_blocks(images: Images, decisions: Decisions) -> Metrics:
-    """`static` is every member on every image; `selective` is the gate on the images that it answers."""
-    labels, static, answered = images.labels, decisions.votes.static, decisions.answered
-    classes = static.shape[1]
-    patients = number_patients(images.patients)
-    right = static.argmax(axis=1) == labels
-    gated_right = (decisions.classes == labels) & answered
-
-    def balanced(times: np.ndarray) -> float | None:
-        hits, counts = (np.bincount(labels, weights, classes) for weights in (times * right, times))
-        return m.mean_of([m.ratio(*pair) for pair in zip(hits, counts, strict=True)])
-
-    reasons, counts = np.unique(decisions.quality[decisions.quality != ""], return_counts=True)
-    return {
-        "static": {
-            "accuracy": m.share(right),
-            "accuracy_interval": m.resampled_interval(lambda times: m.ratio(times @ right, times.sum()), patients),
-            "balanced_accuracy_interval": m.resampled_interval(balanced, patients),
-            **_class_tables(images, static, np.ones(len(labels), bool)),
-        },
-        "selective": {
-            "wa_acc": m.wa_acc(gated_right, answered),
-            "wa_acc_interval": m.resampled_interval(
-                lambda times: m.ratio(times @ gated_right, times @ answered), patients
-            ),
-            "abstain": m.share(decisions.referrals == UNCERTAIN),
-            "quality_referred": m.share(decisions.quality != ""),
-            "quality_reasons": dict(zip(map(str, reasons), counts.tolist(), strict=True)),
-            "referred": m.abstain(answered),
-            "referred_interval": m.resampled_interval(lambda times: m.ratio(times @ ~answered, times.sum()), patients),
-            "referred_by_class": [m.abstain(answered[labels == label]) for label in range(classes)],
-            "referred_accuracy": m.share(right[~answered]),
-            "answered": int(answered.sum()),
-            **_class_tables(images, decisions.probabilities, answered),
-        },
-    }
 
 
 def _sweep_thresholds(rule: Rule, votes: Votes) -> tuple[float, ...]:
@@ -149,35 +160,6 @@ def sweep(votes: Votes, labels: m.Labels, thresholds: tuple[float, ...]) -> list
     return rows
 
 
-def _class_tables(images: Images, probabilities: m.Probabilities, included: m.Flags) -> Metrics:
-    labels, folds, probabilities = images.labels[included], images.folds[included], probabilities[included]
-    classes, predicted = probabilities.shape[1], probabilities.argmax(1)
-    by_fold = []
-    for fold in np.unique(folds):
-        own = folds == fold
-        rows = m.class_measures(m.confusion(labels[own], predicted[own], classes))
-        overall = {name: m.mean_of([row[name] for row in rows]) for name in m.CLASS_MEASURES}
-        by_fold.append([*rows, overall | {"accuracy": m.share(labels[own] == predicted[own])}])
-    *per_class, total = (
-        {name: _mean_and_deviation([rows[index][name] for rows in by_fold]) for name in m.CLASS_MEASURES}
-        for index in range(classes + 1)
-    )
-    matrix = m.confusion(labels, predicted, classes)
-    curves = [m.roc(labels == label, probabilities[:, label]) for label in range(classes)]
-    return {
-        "balanced_accuracy": m.balanced_accuracy(matrix),
-        "per_class": per_class,
-        "total": total,
-        "confusion": matrix.tolist(),
-        "auc": [curve and curve.auc for curve in curves],
-    }
-
-
-def _mean_and_deviation(values: list[float | None]) -> Metrics:
-    defined = [value for value in values if value is not None]
-    return {"mean": m.mean_of(values), "deviation": float(np.std(defined, ddof=1)) if len(defined) > 1 else None}
-
-
 def _compared_rules(scored: ScoredSet, rule: Rule) -> Iterator[Metrics]:
     """Every score with every combiner, and every other sampler of the run under the chosen pair."""
     rules = [Rule(rule.sampler, score, combiner) for combiner in COMBINERS for score in SCORES]
@@ -192,16 +174,16 @@ def _rule_row(scored: ScoredSet, rule: Rule, coverage: float | None = None) -> M
     votes, thresholds = scored.votes(rule)
     curve = m.risk_coverage(votes, labels)
     decisions = votes.decide(thresholds)
-    everyone = votes.decide(np.inf)
+    classes = votes.all_voting.argmax(axis=1)
     row = rule._asdict() | {
-        "accuracy": m.share(everyone.classes == labels),
-        "balanced_accuracy": m.balanced_accuracy(m.confusion(labels, everyone.classes, votes.static.shape[1])),
+        "accuracy": m.share(classes == labels),
+        "balanced_accuracy": m.balanced_accuracy(m.confusion(labels, classes, votes.static.shape[1])),
         "wa_acc": m.wa_acc(decisions.classes == labels, decisions.answered),
         "abstain": m.abstain(decisions.answered),
         "accuracy_at_90": m.accuracy_at_coverage(votes, labels, 0.9),
         "aurc": curve.aurc,
         "augrc": curve.augrc,
-        "ece": m.expected_calibration_error(everyone.probabilities, labels),
+        "ece": m.expected_calibration_error(votes.all_voting, labels),
     }
     if coverage is not None:
         row |= {
@@ -214,6 +196,8 @@ def _rule_row(scored: ScoredSet, rule: Rule, coverage: float | None = None) -> M
 
 def _calibration(probabilities: m.Probabilities, labels: m.Labels) -> Metrics:
     return {
+        "mean_top_probability": float(probabilities.max(axis=1).mean()),
+        "accuracy": m.share(probabilities.argmax(axis=1) == labels),
         "nll": m.negative_log_likelihood(probabilities, labels),
         "brier": m.brier(probabilities, labels),
         "ece": m.expected_calibration_error(probabilities, labels),
@@ -229,16 +213,12 @@ def _by_fold(values: np.ndarray | float, images: Images) -> list[float]:
 
 
 def _patients(images: Images, decisions: Decisions) -> list[Metrics]:
-    numbers = number_patients(images.patients)
     columns = {
-        "images": None,
         "static_correct": decisions.votes.static.argmax(1) == images.labels,
         "answered": decisions.answered,
         "answered_correct": decisions.answered & (decisions.classes == images.labels),
     }
-    totals = {name: np.bincount(numbers, flags) for name, flags in columns.items()}
-    names = images.patients[np.unique(numbers, return_index=True)[1]]
-    rows = [
-        {"patient": str(name)} | {key: int(x[n]) for key, x in totals.items()} for n, name in enumerate(names) if name
+    return [
+        {"patient": name, "images": len(rows)} | {key: int(flags[rows].sum()) for key, flags in columns.items()}
+        for name, rows in rows_by_name(images.patients.tolist()).items()
     ]
-    return sorted(rows, key=lambda row: natural_order(str(row["patient"])))

@@ -1,5 +1,6 @@
 """Pictures in, predictions out: what `predict`, `explain` and `slide` share."""
 
+import copy
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,19 +12,23 @@ from PIL import Image
 
 from mcua_jax.data import quality
 from mcua_jax.data.bags import Bag
+from mcua_jax.data.duplicates import sketch
 from mcua_jax.data.images import Pixels
 from mcua_jax.data.scan import Framing, framing, to_frames
+from mcua_jax.data.tissue import tissue_shares
 from mcua_jax.errors import UserError
 from mcua_jax.evaluation.distances import FeatureDistances
+from mcua_jax.evaluation.policy import Signs
 from mcua_jax.evaluation.predictions import Prediction, predictions
+from mcua_jax.evaluation.references import NO_REFERENCE, References
 from mcua_jax.evaluation.rule import Rule, check_threshold
 from mcua_jax.evaluation.scored import ScoredSet, distances_of_new, members_of
+from mcua_jax.evaluation.wording import certified_goal
 from mcua_jax.pipelines.ensemble import Ensemble
 from mcua_jax.plugins import gate_digests
 from mcua_jax.progress import log, one_behind
 from mcua_jax.run import Logits, Run, reading
 from mcua_jax.uncertainty.gate import Decisions
-from mcua_jax.uncertainty.scores import SCORES, FeatureScore
 
 T = TypeVar("T")
 
@@ -33,6 +38,7 @@ class Prepared(NamedTuple):
 
     frames: dict[Framing, Pixels | Bag]
     measures: Float[np.ndarray, " measure"]
+    tissue: float = 1.0
 
 
 def require_images(run: Run, command: str) -> None:
@@ -50,7 +56,7 @@ def _certified_threshold(run: Run) -> float | None:
             raise UserError(
                 f"The plugin of the score or combiner has changed since {file}. Calibrate again, or delete it."
             )
-        log.info(f"Using the threshold certified for an error of at most {stored['max_error']:.1%}.")
+        log.info(f"Using the threshold certified for {certified_goal(stored['max_error'], stored.get('max_miss'))}.")
         return stored["threshold"]
 
 
@@ -59,38 +65,49 @@ class Classifier:
 
     def __init__(self, run: Run, threshold: float | None = None) -> None:
         check_threshold(threshold)
-        rule = Rule.of(run.config.gate)
-        if threshold is None:
-            threshold = _certified_threshold(run)
+        self.run = run
+        self.rule = Rule.of(run.config.gate)
+        self._threshold = _certified_threshold(run) if threshold is None else threshold
         if run.data.synthetic:
             log.warning("SYNTHETIC DATA: this model was trained on generated pictures, not on tissue.")
-        held_out = ScoredSet.held_out_of(run)
-        self.run = run
-        self.sampler = rule.sampler
-        self.ensemble = Ensemble.load(run, [rule.sampler])
-        self.vote, fitted = held_out.fit_gate(rule)
-        self.threshold = fitted if threshold is None else threshold
-        self.limits = held_out.fit_limits()
-        self.reads_features = isinstance(SCORES[rule.score], FeatureScore)
-        self.distances = FeatureDistances(run, run.images() if self.reads_features else held_out.images)
+        self.references = References.open(run)
+        if self.references is None:
+            log.warning(NO_REFERENCE)
+        self.held_out = ScoredSet.held_out_of(run)
+        self.ensemble = Ensemble.load(run, [self.rule.sampler])
+        self.folds = list(range(run.config.folds))
+        self.policy = self.held_out.policy(self.rule, self._threshold)
+        self.distances = FeatureDistances(run, run.images())
+
+    def of_fold(self, fold: int) -> "Classifier":
+        """One fold's model alone, with a policy that owes nothing to the images which it held out."""
+        alone = copy.copy(self)
+        alone.folds = [fold]
+        alone.policy = self.held_out.policy(self.rule, self._threshold, without_fold=fold)
+        return alone
 
     def prepare(self, picture: Image.Image) -> Prepared:
-        return Prepared({**to_frames(picture, self.run.config.branches)}, quality.measure(picture))
+        (tissue,) = tissue_shares(sketch(picture)[None])
+        return Prepared({**to_frames(picture, self.run.config.branches)}, quality.measure(picture), tissue)
 
     def prepare_bag(self, bag: Bag) -> Prepared:
         return Prepared({framing(self.run.config.branches[0]): bag}, quality.UNMEASURED)
 
     def _start(self, batch: Sequence[Prepared]) -> Callable[[], Logits]:
         frames = {key: np.array([item.frames[key] for item in batch]) for key in batch[0].frames}
-        return self.ensemble.start(frames, means=self.reads_features)
+        return self.ensemble.start(frames, means=True)
 
     def logits(self, batch: Sequence[Prepared]) -> Logits:
         return self._start(batch)()
 
     def decide(self, batch: Sequence[Prepared], logits: Logits) -> Decisions:
-        votes = self.vote(members_of(logits, self.sampler, distances_of_new(logits, self.distances)))
-        measures = np.stack([item.measures for item in batch])
-        return votes.decide(self.threshold, self.limits.reasons(measures))
+        models = members_of(logits, self.rule.sampler, distances_of_new(logits, self.distances))
+        signs = Signs(
+            measures=np.stack([item.measures for item in batch]),
+            tissue=np.array([item.tissue for item in batch]),
+            distances=None if self.references is None else self.references.of_new(logits.features, self.folds),
+        )
+        return self.policy.decide([models[fold] for fold in self.folds], signs)
 
     def classify(self, items: Iterable[tuple[T, Prepared]]) -> Iterator[tuple[T, Prediction]]:
         """Streams named pictures through the models, a batch at a time."""

@@ -16,6 +16,7 @@ from mcua_jax.config import Branch
 from mcua_jax.data.bags import SEEN_LABEL
 from mcua_jax.data.dataset import Example
 from mcua_jax.data.images import Pixels, content_box, decode, to_frame
+from mcua_jax.data.inputs import list_inputs
 from mcua_jax.data.memory import ImageBatch, as_sources, name_of
 from mcua_jax.data.scan import digest_of, framing, note_other_shapes, read_all, read_sizes
 from mcua_jax.errors import UserError
@@ -24,7 +25,6 @@ from mcua_jax.kernels.batching import inference_batch_size
 from mcua_jax.models.branch import BranchModel
 from mcua_jax.pipelines.classifier import require_images
 from mcua_jax.pipelines.ensemble import TrainedBranch, usual_kernels
-from mcua_jax.pipelines.predict import list_inputs
 from mcua_jax.plugins import note_changed_plugins
 from mcua_jax.progress import log, one_behind
 from mcua_jax.run import Run

@@ -5,23 +5,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mcua_jax.data.sources import Source
+from mcua_jax.data.dataset import rows_by_name
+from mcua_jax.data.sources import Source, open_source
 from mcua_jax.errors import UserError
+from mcua_jax.evaluation.breakdown import Case
 from mcua_jax.evaluation.comparison import Cohort, Entrant, compare_entrants, outcome_of
-from mcua_jax.evaluation.predictions import columns, predictions
+from mcua_jax.evaluation.diagnosis import Pooling, write_diagnoses
+from mcua_jax.evaluation.figures import charts
+from mcua_jax.evaluation.headline import headline_blocks
+from mcua_jax.evaluation.methods import methods_paragraph
+from mcua_jax.evaluation.metrics import Metrics
+from mcua_jax.evaluation.predictions import Prediction, predictions, write_predictions
 from mcua_jax.evaluation.report import render_report
 from mcua_jax.evaluation.rule import Rule, check_threshold
 from mcua_jax.evaluation.scored import ScoredSet
-from mcua_jax.evaluation.summary import Metrics, headline_blocks, summarise
-from mcua_jax.files import PathLike, write_csv, write_json, write_text
+from mcua_jax.evaluation.study import PATIENT, Groups, Study, column_named
+from mcua_jax.evaluation.summary import study_blocks, summarise
+from mcua_jax.files import PathLike, replacing, write_json, write_text
 from mcua_jax.pipelines.compare import scored_set
 from mcua_jax.presets import load_config
-from mcua_jax.run import IDENTITY_COLUMNS, Run, write_arrays
+from mcua_jax.run import Run, write_arrays
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`folder` holds `metrics.json`, `predictions.csv` and the report.
+    """`folder` holds `metrics.json`, `predictions.csv`, `patients.csv`, the report and its `figures/`.
 
     `failed_samplers` has the cause for each sampler that `train` had to leave out.
     """
@@ -45,18 +53,28 @@ def evaluate(
     combiner: str | None = None,
     allow_leaks: bool = False,
     target_referral: float | None = None,
+    groups: Groups | None = None,
+    severity: Sequence[str] = (),
+    per: str = PATIENT,
+    by: Sequence[str] = (),
 ) -> Evaluation:
     """Recomputes a run's results from its saved logits, or scores `data` with its checkpoints.
 
     With other data, another threshold or another rule, the results go under `evaluations/` and the run's own stay.
+    `groups` names sets of classes, and `severity` orders all classes from mildest to worst. The images that share
+    the column `per` get one diagnosis, and `by` names the manifest's columns to tabulate the results by.
 
     >>> metrics = evaluate("runs/demo", score="entropy").metrics
     >>> metrics["gate"]["score"], metrics["data"]["images"]
     ('entropy', 240)
+    >>> (group,) = evaluate("runs/demo", groups={"abnormal": ["glandular", "crowded"]}).metrics["groups"]
+    >>> group["positives"], sorted(group["selective"])[:3]
+    (160, ['cleared', 'false_alarms', 'found'])
     """
     run, *others = map(Run.open, (workdir, *compare))
     rule = Rule.of(run.config.gate, sampler, score, combiner)
     check_threshold(threshold)
+    study = Study.of(run.classes, groups, severity, per, by)
     variant = [*rule] if rule != Rule.of(run.config.gate) else []
     variant += [] if threshold is None else [f"threshold_{threshold!r}"]
     if target_referral is not None:
@@ -64,27 +82,58 @@ def evaluate(
             raise UserError(f"--target_referral={target_referral} must be from 0 to below 1, and without --threshold.")
         run, *others = (_referring(one, target_referral) for one in (run, *others))
         variant += [f"referral_{target_referral!r}"]
+    if data is not None:
+        data = open_source(data, run.config.magnification)
+    study.require_columns(run.columns() if data is None else data.columns)
     scored = scored_set(run, data, allow_leaks)
     if data is not None:
         variant = [scored.data.name[:40], scored.data.fingerprint[:8], *variant]
     folder = run.folder / "evaluations" / re.sub(r"[^\w.-]", "_", "-".join(variant)) if variant else run.folder
 
     decisions = scored.decide(rule, threshold)
+    results = list(predictions(decisions, run.classes))
+    pooling = Pooling.of(run.classes, study.severity, scored.training.images)
+    cases = _cases(scored, results, pooling, study.per)
     metrics = summarise(scored, rule, decisions, threshold is not None)
+    metrics |= study_blocks(scored, decisions, study, pooling, cases)
+    metrics["methods"] = methods_paragraph(run, metrics)
     compared = [scored_set(other, data, allow_leaks) for other in others]
     metrics["comparison"] = _comparison(scored, rule, metrics, compared) if others else []
-    stamp = {"warning": "leaking split"} if scored.data.leaks else {}
-    rows = zip(scored.images.identities(run.classes), predictions(decisions, run.classes), strict=True)
-    write_csv(
-        folder / "predictions.csv",
-        [*IDENTITY_COLUMNS, *columns(run.classes), *stamp],
-        ([*identity, *prediction.cells(run.classes), *stamp.values()] for identity, prediction in rows),
-    )
+
+    _write_tables(folder, scored, results, cases, study)
     write_json(folder / "metrics.json", metrics)
-    write_text(folder / "report.html", render_report(metrics, scored, decisions))
+    figures = charts(metrics, scored.images.labels, decisions)
+    for name, svg in figures.items():
+        with replacing(folder / "figures" / f"{name}.svg") as scratch:
+            scratch.write_bytes(svg)
+    write_text(folder / "report.html", render_report(metrics, scored, decisions, figures))
     if data is not None:
         write_arrays(folder / "logits.npz", replace(scored.logits, features={}).flat())
     return Evaluation(metrics, folder)
+
+
+def _cases(scored: ScoredSet, results: Sequence[Prediction], pooling: Pooling, per: str) -> dict[str, Case]:
+    images, classes = scored.images, scored.run.classes
+    names = images.patients.tolist() if per == PATIENT else column_named(per, scored.columns, "per")
+    cases = {}
+    for name, rows in rows_by_name(names).items():
+        label = pooling.label([classes[label] for label in images.labels[rows]])
+        cases[name] = Case(rows, label, pooling.diagnose([results[row] for row in rows]))
+    return cases
+
+
+def _write_tables(
+    folder: Path, scored: ScoredSet, results: Sequence[Prediction], cases: dict[str, Case], study: Study
+) -> None:
+    classes = scored.run.classes
+    stamp = {"warning": "leaking split"} if scored.data.leaks else {}
+    further = {heading: [text] * len(results) for heading, text in stamp.items()}
+    further |= {f"manifest_{name}" if name in stamp else name: cells for name, cells in scored.columns.items()}
+    identities = scored.images.identities(classes)
+    write_predictions(folder / "predictions.csv", identities, results, classes, study.groups, further)
+    if cases:
+        rows = {name: {"label": case.label} | case.found.cells() | stamp for name, case in cases.items()}
+        write_diagnoses(folder / "patients.csv", study.per, rows)
 
 
 def _referring(run: Run, share: float) -> Run:

@@ -12,11 +12,11 @@ from mcua_jax.data.scan import bag_width, holds_bags, note_other_shapes, read_si
 from mcua_jax.data.sources import Source, open_source
 from mcua_jax.errors import UserError
 from mcua_jax.evaluation.distances import FeatureDistances
+from mcua_jax.evaluation.references import References
 from mcua_jax.evaluation.scored import ScoredSet, distances_of_new
 from mcua_jax.pipelines.ensemble import Ensemble
 from mcua_jax.progress import log, one_behind, progress
 from mcua_jax.run import Images, Logits, Provenance, Run
-from mcua_jax.uncertainty.scores import SCORES, FeatureScore
 
 
 def open_unseen(run: Run, data: Source) -> Dataset:
@@ -48,12 +48,14 @@ def score_unseen(run: Run, dataset: Dataset, allow_leaks: bool = False, remedy: 
         ensemble = Ensemble.load(run, run.config.gate.samplers)
         if run.config.reads_bags and (width := bag_width(dataset.examples)) != ensemble.bag_width:
             raise UserError(f"{dataset.name} has {width} features for each patch, and the run {ensemble.bag_width}.")
-        means = any(isinstance(score, FeatureScore) for score in SCORES.values())
         batches = np.split(np.arange(count), range(ensemble.batch_size, count, ensemble.batch_size))
         frames = ({key: table.take(rows) for key, table in scan.frames.items()} for rows in batches)
-        started = one_behind(ensemble.start(batch, votes=True, means=means) for batch in frames)
+        started = one_behind(ensemble.start(batch, votes=True, means=True) for batch in frames)
         parts = [wait() for wait in progress(started, "Scoring", len(batches))]
     provenance = Provenance(dataset.name, images.fingerprint(), "given", dataset.synthetic, leaks)
     logits = Logits.join(parts)
     distances = distances_of_new(logits, FeatureDistances(run, run.images()))
-    return ScoredSet(run, images, logits, provenance, scan.thumbnails.__getitem__, distances, held_out)
+    references = References.open(run)
+    far = None if references is None else references.of_new(logits.features, range(run.config.folds))
+    thumbnail = scan.thumbnails.__getitem__
+    return ScoredSet(run, images, logits, provenance, thumbnail, distances, held_out, far, dataset.columns)

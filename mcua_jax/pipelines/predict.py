@@ -1,48 +1,46 @@
 """`mcua predict`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from mcua_jax.data.bags import read_bag
-from mcua_jax.data.dataset import ImageSource
-from mcua_jax.data.folders import find_images
-from mcua_jax.data.images import UnreadableImage, decode
-from mcua_jax.data.memory import ImageBatch, as_sources, name_of
+from mcua_jax.data.dataset import ImageSource, columns_of, rows_by_name
+from mcua_jax.data.images import decode
+from mcua_jax.data.inputs import Key, list_examples
+from mcua_jax.data.memory import ImageBatch
 from mcua_jax.data.scan import note_other_shapes
-from mcua_jax.errors import UserError
-from mcua_jax.evaluation.predictions import Prediction, columns
-from mcua_jax.files import PathLike, write_csv
+from mcua_jax.errors import UnreadableImage, UserError
+from mcua_jax.evaluation.diagnosis import Diagnosis, Pooling, write_diagnoses
+from mcua_jax.evaluation.predictions import Prediction, write_predictions
+from mcua_jax.evaluation.study import PATIENT, Groups, Study, column_named
+from mcua_jax.files import PathLike
 from mcua_jax.pipelines.classifier import Classifier, Prepared
 from mcua_jax.progress import progress, read_ahead
 from mcua_jax.run import Run
 
 
-def list_inputs(inputs: ImageBatch) -> dict[Path | int, ImageSource]:
-    """The named files and the images in the named folders, each once by its path, and other images by position."""
-    sources = as_sources(inputs)
-    if not sources:
-        raise UserError("Name at least one image or folder after the flags.")
-    listed: dict[Path | int, ImageSource] = {}
-    for number, source in enumerate(sources):
-        if not isinstance(source, Path):
-            listed[number] = source
-        elif not source.exists():
-            raise UserError(f"{source} does not exist. Check the path.")
-        else:
-            files = find_images(source) if source.is_dir() else [source]
-            listed |= {file: file for file in files}
-    return listed
+class Predictions(dict[Key, Prediction]):
+    """Each image's prediction. `diagnoses` has one for each patient that a manifest names."""
+
+    diagnoses: dict[str, Diagnosis]
 
 
 def predict(
-    workdir: PathLike, inputs: ImageBatch, out: PathLike | None = None, threshold: float | None = None
-) -> dict[Path | int, Prediction]:
+    workdir: PathLike,
+    inputs: ImageBatch,
+    out: PathLike | None = None,
+    threshold: float | None = None,
+    groups: Groups | None = None,
+    severity: Sequence[str] = (),
+    per: str = PATIENT,
+) -> Predictions:
     """Classifies or refers each image, and writes the table to `out` if given. An unreadable file gets a row too.
 
-    `inputs` are files, folders, PIL images or uint8 arrays `[height, width, 3]`, or one array of several images.
-    A run that was trained on feature files takes those.
+    `inputs` are files, folders, manifests, PIL images or uint8 arrays `[height, width, 3]`, or one array of several
+    images. A run that was trained on feature files takes those.
     A file's result is under its path, and any other image's under its position in `inputs`.
+    `groups`, `severity` and `per` are as for `evaluate`, and the diagnoses go to `diagnoses_file(out)`.
 
     >>> import numpy as np
     >>> results = predict("runs/demo", ["images/sparse/0.png", np.full((64, 96, 3), 255, np.uint8)])
@@ -50,12 +48,41 @@ def predict(
     ('sparse', 'blank')
     """
     run = Run.open(workdir)
-    sources = list_inputs(inputs)
+    study = Study.of(run.classes, groups, severity, per)
+    keys, examples = zip(*list_examples(inputs), strict=True)
+    columns = columns_of(examples)
+    names = [one.patient for one in examples] if study.per == PATIENT else column_named(study.per, columns, "per")
+    cases = rows_by_name(names)
     if out is not None:
         out = Path(out).expanduser()
-        _check_out(out)
+        _check_out(out, b"path,prediction,referral,best_guess,")
+        if cases:
+            _check_out(diagnoses_file(out), b",diagnosis,referral,best_guess,")
+
     classifier = Classifier(run, threshold)
-    results: dict[Path | int, Prediction] = {}
+    results = _classify(classifier, {key: example.source for key, example in zip(keys, examples, strict=True)})
+    pooling = Pooling.of(run.classes, study.severity, classifier.held_out.images)
+    results.diagnoses = {}
+    for name, rows in cases.items():
+        distinct = dict.fromkeys(keys[row] for row in rows)
+        results.diagnoses[name] = pooling.diagnose([results[key] for key in distinct])
+    if out is not None:
+        paths = {"path": [example.path for example in examples]}
+        write_predictions(Path(out), paths, [results[key] for key in keys], run.classes, study.groups, columns)
+        if cases:
+            cells = {name: diagnosis.cells() for name, diagnosis in results.diagnoses.items()}
+            write_diagnoses(diagnoses_file(out), study.per, cells)
+    return results
+
+
+def diagnoses_file(out: PathLike) -> Path:
+    """`answers.patients.csv` for `answers.csv`."""
+    return Path(out).with_suffix(".patients.csv")
+
+
+def _classify(classifier: Classifier, sources: Mapping[Key, ImageSource]) -> Predictions:
+    run = classifier.run
+    results: dict[Key, Prediction] = {}
     sizes = []
 
     def read(source: ImageSource) -> Prepared | UnreadableImage:
@@ -68,7 +95,7 @@ def predict(
         sizes.append(picture.size)
         return classifier.prepare(picture)
 
-    def readable() -> Iterator[tuple[Path | int, Prepared]]:
+    def readable() -> Iterator[tuple[Key, Prepared]]:
         loaded = read_ahead(read, sources.values(), 2 * classifier.ensemble.batch_size)
         for key, item in zip(sources, progress(loaded, "Classifying", len(sources)), strict=True):
             if isinstance(item, UnreadableImage):
@@ -79,20 +106,17 @@ def predict(
     for key, prediction in classifier.classify(readable()):
         results[key] = prediction
     note_other_shapes(sizes, run.config.branches, run.image_size)
-    if out is not None:
-        rows = ([name_of(key), *results[key].cells(run.classes)] for key in sources)
-        write_csv(Path(out), ["path", *columns(run.classes)], rows)
-    return {key: results[key] for key in sources}
+    return Predictions({key: results[key] for key in sources})
 
 
-def _check_out(out: Path) -> None:
+def _check_out(out: Path, headings: bytes) -> None:
     """A slip in `--out` must not cost an image or a manifest, nor show only after the work is done."""
     if out.suffix.lower() != ".csv" or out.is_dir():
         raise UserError(f"--out={out} must name a .csv file.")
     if out.exists() and out.stat().st_size:
         with out.open("rb") as file:
-            if not file.read(16).startswith(b"path,prediction,"):
-                raise UserError(f"--out={out} exists and is not an earlier output of predict. Choose another name.")
+            if headings not in file.readline(1000):
+                raise UserError(f"{out} exists and is not an earlier output of predict. Choose another --out.")
     out.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(out.parent, os.W_OK):
         raise UserError(f"--out={out} is in a folder that cannot be written to. Choose another.")

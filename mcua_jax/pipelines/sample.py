@@ -14,6 +14,7 @@ from mcua_jax.config import Config
 from mcua_jax.data.scan import Scan, scanned
 from mcua_jax.data.sources import Source, open_source
 from mcua_jax.errors import SamplerFailed, UserError, first_few
+from mcua_jax.evaluation.references import add_references
 from mcua_jax.evaluation.rule import Rule
 from mcua_jax.files import PathLike
 from mcua_jax.kernels import onednn
@@ -62,6 +63,7 @@ def sample(
             log.info(f"The run already has {sampler} with these settings.")
         else:
             add_sampler(run, sampler, checked, data)
+        add_references(run)
         return evaluate(workdir)
 
 

@@ -14,11 +14,12 @@ from mcua_jax import devices, kernels, store
 from mcua_jax.config import Branch, Config, for_bags, resolve
 from mcua_jax.data.audit import audit_dataset
 from mcua_jax.data.dataset import Dataset
-from mcua_jax.data.folds import TEST, assign_folds, group_images, split_name
+from mcua_jax.data.folds import TEST, assign_folds, group_images, refuse_dominant_group, split_name
 from mcua_jax.data.leaks import refuse_leaks
 from mcua_jax.data.scan import Scan, bag_width, holds_bags, note_other_shapes, read_sizes, scanned
 from mcua_jax.data.sources import Source, open_source
 from mcua_jax.errors import SamplerFailed, UserError, first_few
+from mcua_jax.evaluation.references import add_references
 from mcua_jax.files import PathLike
 from mcua_jax.kernels import onednn
 from mcua_jax.models.architecture import Spec
@@ -98,7 +99,7 @@ def train(
         branches = () if finished else config.branches
         untrained = [_start_branch(config, branch, dataset) for branch in branches]
         scan = stack.enter_context(scanned(dataset.examples, branches, folder))
-        images, provenance = _split(config, dataset, sizes, scan, allow_leaks)
+        images, provenance = _split(config, dataset, sizes, scan, allow_leaks, is_new=earlier is None)
         run = Run(folder, config, dataset.classes, provenance, image_size, plugins=digests_of(config))
         run = _continued(run)
         devices.wait_for_hosts()
@@ -111,6 +112,8 @@ def train(
         _add_missing_samplers(folder, config, dataset, failures)
         if not devices.is_writer():
             return None
+        add_references(run)
+        run.save_columns(dataset.columns)
         shutil.rmtree(run.scratch, ignore_errors=True)
         return replace(evaluate(folder), failed_samplers=failures)
 
@@ -173,6 +176,7 @@ def _train_folds(
             by_branch.append(train_branch(Job.of(run, model, images, scan, folds), variables, failures))
     devices.wait_for_hosts()
     if devices.is_writer() and len(folds) == run.config.folds:
+        add_references(run)
         _save_logits(run, images, by_branch)
     devices.wait_for_hosts()
 
@@ -214,7 +218,7 @@ def _check_dataset(dataset: Dataset) -> None:
 
 
 def _split(
-    config: Config, dataset: Dataset, sizes: Sequence[Size], scan: Scan, allow: bool
+    config: Config, dataset: Dataset, sizes: Sequence[Size], scan: Scan, allow: bool, is_new: bool
 ) -> tuple[Images, Provenance]:
     audit = audit_dataset(dataset, sizes, scan)
     refuse_leaks(audit.leaks, allow)
@@ -225,6 +229,9 @@ def _split(
     training = ~dataset.test_side
     folds = np.full(len(labels), TEST)
     groups = group_images(patients, audit.copies)
+    if is_new:
+        names = np.array([patient or example.path for patient, example in zip(patients, dataset.examples, strict=True)])
+        refuse_dominant_group(groups[training], names[training], config.folds)
     folds[training] = assign_folds(labels[training], groups[training], config.folds, config.fold_seed, dataset.classes)
     images = Images.of(dataset, dataset.classes, folds, scan)
     split = split_name(patients) if training.all() else "given"

@@ -12,7 +12,7 @@ The examples use four images and one member, which is sure of the first three:
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,18 +20,23 @@ from jaxtyping import Bool, Float, Int
 
 from mcua_jax.uncertainty.combiners import Ballot, Combiner, Members, Record, StaticBallot
 from mcua_jax.uncertainty.scores import Score
+from mcua_jax.uncertainty.temperature import Probabilities, Temperatures, apply_temperature
 
 Thresholds = Float[np.ndarray, " image"] | float
-UNCERTAIN = "uncertain"
+UNCERTAIN, DISPUTED = "uncertain", "disputed"
 
 
 def _static_weights(ballot: Ballot) -> Float[np.ndarray, "image member"]:
     return ballot.weights if isinstance(ballot, StaticBallot) else np.ones(ballot.weights.shape)
 
 
+def _normalised(weights: np.ndarray) -> np.ndarray:
+    return weights / np.maximum(weights.sum(axis=-1, keepdims=True), sys.float_info.min)
+
+
 @dataclass(frozen=True)
 class Votes:
-    """The ballots of one or more fold models. Each is gated on its own, and a majority of them must answer."""
+    """The ballots of one or more fold models. Each is gated on its own, and a majority must give one answer."""
 
     means: Float[np.ndarray, "image model member class"]
     member_weights: Float[np.ndarray, "image model member"]
@@ -55,40 +60,52 @@ class Votes:
 
     @cached_property
     def uncertainty(self) -> Float[np.ndarray, " image"]:
-        """An image is answered exactly when this is below the threshold."""
+        """A majority of the fold models are sure of an image exactly when this is below the threshold."""
         surest = np.sort(self.member_uncertainty.min(axis=2), axis=1)
         return surest[:, surest.shape[1] // 2]
 
+    @cached_property
+    def all_voting(self) -> Probabilities:
+        """The combiner's probabilities when no member is left out."""
+        return _normalised(self._by_model(np.ones(self.member_weights.shape, bool)).sum(axis=1))
+
+    def _by_model(self, voting: Bool[np.ndarray, "image model member"]) -> Float[np.ndarray, "image model class"]:
+        """The weighted mean of each fold model's voters, or zeros if it has none."""
+        weights = _normalised(self.member_weights * voting)
+        return (weights[:, :, None] @ self.means)[:, :, 0]
+
     def decide(self, threshold: Thresholds, quality: np.ndarray | str = "") -> "Decisions":
         """`quality` holds, for each image, a reason to refer it whatever the members say, or an empty string."""
-        answered = (self.uncertainty < threshold) & (quality == "")
+        images, models, *_ = self.means.shape
         is_sure = self.member_uncertainty < np.reshape(threshold, (-1, 1, 1))
+        by_model = self._by_model(is_sure)
+        pooled = _normalised(by_model.sum(axis=1))
+        agrees = is_sure.any(axis=2) & (by_model.argmax(axis=2) == pooled.argmax(axis=1)[:, None])
+        answered = (agrees.sum(axis=1) > models // 2) & (quality == "")
+        probabilities = np.where(answered[:, None], pooled, self.static)
         voting = is_sure & answered[:, None, None]
-        weights = self.member_weights * voting
-        weights /= np.maximum(weights.sum(axis=2, keepdims=True), sys.float_info.min)
-        images, *_, classes = self.means.shape
-        pooled = (weights.reshape(images, 1, -1) @ self.means.reshape(images, -1, classes))[:, 0]
-        pooled[~answered] = self.static[~answered]
-        probabilities = pooled / pooled.sum(axis=1, keepdims=True)
         return Decisions(self, threshold, np.broadcast_to(quality, images), answered, probabilities, voting)
 
     @cached_property
     def _unanimous_classes(self) -> Int[np.ndarray, " image"] | None:
         """The class at every threshold, if one model's members all vote together."""
-        together = (self.member_uncertainty == self.uncertainty[:, None, None]).all()
-        return self.decide(np.inf).classes if together else None
+        together = self.means.shape[1] == 1 and (self.member_uncertainty == self.uncertainty[:, None, None]).all()
+        return self.all_voting.argmax(axis=1) if together else None
 
     def answers(self, threshold: float) -> tuple[Bool[np.ndarray, " image"], Int[np.ndarray, " image"]]:
         """Which images are answered, and with what class. Quicker than `decide` over many thresholds."""
-        classes = self._unanimous_classes
-        if classes is None:
-            classes = self.decide(threshold).classes
-        return self.uncertainty < threshold, classes
+        if self._unanimous_classes is not None:
+            return self.uncertainty < threshold, self._unanimous_classes
+        decisions = self.decide(threshold)
+        return decisions.answered, decisions.classes
 
 
 @dataclass(frozen=True)
 class Decisions:
-    """`probabilities` are the voters' for an answered image, and the static ensemble's for a referred one."""
+    """`probabilities` are the voters' for an answered image, and the static ensemble's for a referred one.
+
+    They have been scaled by `temperatures`.
+    """
 
     votes: Votes
     thresholds: Thresholds
@@ -96,6 +113,12 @@ class Decisions:
     answered: Bool[np.ndarray, " image"]
     probabilities: Float[np.ndarray, "image class"]
     voting: Bool[np.ndarray, "image model member"]
+    temperatures: Temperatures = 1.0
+
+    def calibrated(self, temperatures: Temperatures) -> "Decisions":
+        """The same classes and referrals, with temperature-scaled probabilities."""
+        scaled = apply_temperature(self.probabilities, temperatures)
+        return replace(self, probabilities=scaled, temperatures=self.temperatures * temperatures)
 
     @property
     def classes(self) -> Int[np.ndarray, " image"]:
@@ -104,7 +127,8 @@ class Decisions:
     @cached_property
     def referrals(self) -> np.ndarray:
         """Why each image is referred, or an empty string."""
-        by_gate = np.where(self.answered, "", UNCERTAIN)
+        is_sure = self.votes.uncertainty < self.thresholds
+        by_gate = np.select([self.answered, is_sure], ["", DISPUTED], UNCERTAIN)
         return np.where(self.quality == "", by_gate, self.quality)
 
 
@@ -164,19 +188,24 @@ def cross_fit(
 
 
 def fit_gate(
-    members: Members, labels: Int[np.ndarray, " image"], score: Score, combiner: Combiner, target_referral: float
+    members: Members,
+    labels: Int[np.ndarray, " image"],
+    score: Score,
+    combiner: Combiner,
+    target_referral: float,
+    rows: Bool[np.ndarray, " image"] | slice = slice(None),
 ) -> tuple[Callable[[Sequence[Members]], Votes], float]:
     """For new images: a function from each fold model's members to votes, and a threshold.
 
-    Both are learnt from all the held-out images.
+    Both are learnt from the held-out images in `rows`, by default all.
 
     >>> vote, threshold = fit_gate(members, labels, entropy, hard_gate, target_referral=0.25)
     >>> vote([Members.from_logits(np.reshape([0, 20], (1, 1, 1, 2)))]).decide(threshold).answered.tolist()
     [True]
     """
-    record = Record(members.means, labels)
+    record = Record(members.means[rows], labels[rows])
 
     def vote(models: Sequence[Members]) -> Votes:
         return Votes.of(models, [combiner(model, score, record) for model in models])
 
-    return vote, referral_threshold(vote([members]).uncertainty, target_referral)
+    return vote, referral_threshold(vote([members]).uncertainty[rows], target_referral)

@@ -26,14 +26,15 @@ class Certificate(NamedTuple):
 
 
 def certify(
-    answered: Bool[np.ndarray, "threshold image"],
-    wrong: Bool[np.ndarray, "threshold image"],
+    answered: Bool[np.ndarray, "*risk threshold image"],
+    wrong: Bool[np.ndarray, "*risk threshold image"],
     patients: Int[np.ndarray, " image"],
-    max_error: float,
+    max_error: Float[np.ndarray, " risk"] | float,
     confidence: float,
 ) -> Certificate:
     """The loosest threshold whose error is certified. They must run from strict to loose, fixed before the data.
 
+    With a leading axis of risks, each with its own `max_error`, all their bounds hold together.
     Twenty patients without one error are too few to certify an error of 10%. It would take twenty more:
 
     >>> answered, wrong = np.ones((1, 20), bool), np.zeros((1, 20), bool)
@@ -41,10 +42,11 @@ def certify(
     Certificate(chosen=None, more_patients=20)
     """
     _, patient_index, images_per_patient = np.unique(patients, return_inverse=True, return_counts=True)
-    image_gains = answered * (max_error - wrong)
-    total_gains = np.stack([np.bincount(patient_index, weights=row) for row in image_gains])
+    bounds = np.reshape(max_error, (-1, 1, 1))
+    image_gains = answered * (bounds - wrong)
+    total_gains = np.apply_along_axis(lambda gains: np.bincount(patient_index, weights=gains), -1, image_gains)
     patient_gains = total_gains / images_per_patient
-    returns = patient_gains[:, None] * _BETS[:, None] / (1 - max_error)
+    returns = (patient_gains / (1 - bounds))[:, :, None] * _BETS[:, None]
     log_wealth = np.log1p(returns).sum(axis=-1)
     index = _loosest_certified(log_wealth, confidence)
     if index is not None:
@@ -57,10 +59,11 @@ def certify(
     return Certificate(None, None)
 
 
-def _loosest_certified(log_wealth: Float[np.ndarray, "threshold bet"], confidence: float) -> int | None:
+def _loosest_certified(log_wealth: Float[np.ndarray, "risk threshold bet"], confidence: float) -> int | None:
     """The fallback procedure: a few thresholds start with a share of the risk, and each success hands its own on."""
-    log_e_values = special.logsumexp(log_wealth, axis=1) - np.log(len(_BETS))
-    p_values = np.exp(np.minimum(-log_e_values, 0))
+    log_e_values = special.logsumexp(log_wealth, axis=-1) - np.log(len(_BETS))
+    # A threshold fails if any of its risks does, so the largest of their p-values tests it.
+    p_values = np.exp(np.minimum(-log_e_values, 0)).max(axis=0)
     starts = np.linspace(0, len(p_values), _STARTS, endpoint=False).astype(int)
     shares = np.bincount(starts, minlength=len(p_values))
     chosen = None

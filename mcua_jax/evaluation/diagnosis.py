@@ -1,0 +1,98 @@
+"""One diagnosis, or one referral, from the predictions for all the images of a patient or a slide."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mcua_jax.data.dataset import rows_by_name
+from mcua_jax.evaluation.policy import WITHOUT_TISSUE
+from mcua_jax.evaluation.predictions import Prediction
+from mcua_jax.files import write_csv
+from mcua_jax.run import Images
+
+MAJORITY, WORST, UNANIMOUS = "majority", "worst", "unanimous"
+TOO_FEW, MIXED, MAY_BE_WORSE = "too few answered", "mixed findings", "may be worse"
+_MOST_MIXED_PATIENTS = 0.05
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`diagnosis` is empty exactly when `referral` gives a reason. `answered` counts the images by their class."""
+
+    diagnosis: str
+    referral: str
+    best_guess: str
+    images: int
+    answered: dict[str, int]
+
+    def cells(self) -> dict[str, object]:
+        counts = {"referred_images": self.images - sum(self.answered.values())}
+        counts |= {f"n_{name}": count for name, count in self.answered.items()}
+        return {name: cell for name, cell in vars(self).items() if name != "answered"} | counts
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How findings become one diagnosis: `worst` by the order of `classes`, `majority`, or `unanimous`.
+
+    >>> def findings(*names):
+    ...     return [Prediction(name, best_guess=name, probabilities={name: 1.0}) for name in names]
+    >>> for method in (WORST, MAJORITY, UNANIMOUS):
+    ...     found = Pooling(method, ("benign", "cancer")).diagnose(findings("benign", "benign", "cancer"))
+    ...     print(method, found.diagnosis or found.referral)
+    worst cancer
+    majority benign
+    unanimous mixed findings
+    """
+
+    method: str
+    classes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, classes: Sequence[str], severity: Sequence[str], training: Images | None = None) -> "Pooling":
+        """A majority can outvote a small cancer, so the training images must show that a patient has one class."""
+        if severity:
+            return cls(WORST, tuple(severity))
+        return cls(MAJORITY if training is not None and _have_one_class(training) else UNANIMOUS, tuple(classes))
+
+    def label(self, labels: Sequence[str]) -> str:
+        """The true diagnosis. It is empty for mixed labels, unless their severity is known."""
+        if self.method == WORST:
+            return max(labels, key=self.classes.index)
+        return labels[0] if len(set(labels)) == 1 else ""
+
+    def diagnose(self, predictions: Sequence[Prediction]) -> Diagnosis:
+        with_tissue = [one for one in predictions if one.referral not in WITHOUT_TISSUE]
+        answers = Counter(one.prediction for one in with_tissue if one.prediction)
+        read = [one for one in with_tissue or predictions if not one.is_unreadable]
+        findings = {one.prediction or one.best_guess for one in read}
+        if not findings:
+            guess = ""
+        elif self.method == WORST:
+            guess = max(findings, key=self.classes.index)
+        else:
+            guess = max(self.classes, key=lambda name: sum(one.probabilities.get(name, 0) for one in read))
+
+        if 2 * answers.total() <= len(with_tissue):
+            referral = TOO_FEW
+        elif self.method == WORST:
+            referral = "" if answers[guess] else MAY_BE_WORSE
+        elif self.method == MAJORITY:
+            referral = "" if 2 * answers[guess] > answers.total() else MIXED
+        else:
+            referral = "" if findings == {guess} else MIXED
+        counts = {name: answers[name] for name in self.classes}
+        return Diagnosis("" if referral else guess, referral, guess, len(predictions), counts)
+
+
+def _have_one_class(images: Images) -> bool:
+    by_patient = [images.labels[rows] for rows in rows_by_name(images.patients.tolist()).values() if len(rows) > 1]
+    return bool(by_patient) and bool(np.mean([np.ptp(labels) > 0 for labels in by_patient]) <= _MOST_MIXED_PATIENTS)
+
+
+def write_diagnoses(path: Path, per: str, rows: Mapping[str, Mapping[str, object]]) -> None:
+    """`rows` has the cells of each patient or slide, by heading."""
+    write_csv(path, [per, *next(iter(rows.values()))], ([name, *cells.values()] for name, cells in rows.items()))
