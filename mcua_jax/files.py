@@ -15,7 +15,7 @@ import platformdirs
 PathLike = str | os.PathLike[str]
 PARTIAL = ".partial-"
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"-?\d+(\.\d+)?")
+_NUMBER = re.compile(r"[+-]|[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")  # a lone sign, as for a receptor's status, is no formula
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(header)
+        writer.writerow(map(_inert, header))
         writer.writerows([_inert(cell) for cell in row] for row in rows)
 
 

@@ -48,9 +48,12 @@ def library_logging():
 
 @pytest.fixture(autouse=True)
 def room_for_compiled_code():
-    """Each compiled kernel holds memory mappings. Linux allows a process 65,530, and XLA crashes past that."""
+    """Each compiled kernel holds memory mappings. Linux allows a process 65,530, and XLA crashes past that.
+
+    The largest test takes 36,000.
+    """
     maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+    if maps.exists() and maps.read_bytes().count(b"\n") > 15_000:
         jax.clear_caches()
         gc.collect()
 

@@ -63,7 +63,7 @@ def on_bags(tmp_path_factory):
 def test_members_learn_from_the_neighbours_that_coords_give_and_every_command_works(on_bags, capsys):
     singles, pairs = (row["accuracy"] for row in on_bags.metrics["members"])
     assert singles < 0.75 and pairs > 0.95 and on_bags.metrics["split"] == "patient"
-    assert on_bags.metrics["selective"]["quality_referred"] == 0 and on_bags.report.exists()
+    assert set(on_bags.metrics["selective"]["quality_reasons"]) <= {"unfamiliar"} and on_bags.report.exists()
 
     run, folder = on_bags.folder, on_bags.folder.parent
     images, model = Run.open(run).images(), mcua_jax.load(run, fold=1)

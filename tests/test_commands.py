@@ -83,7 +83,7 @@ def test_a_result_depends_on_neither_batch_position_name_nor_format(trained, tmp
 
 def test_predict_gives_bad_files_a_row_and_classifies_the_rest(demo, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    synthetic.draw(2, 503).save("=good.png")
+    synthetic.draw(2, 506).save("=good.png")
     Image.new("RGB", (96, 64), "white").save("glass.png")
     (tmp_path / "cut.png").write_bytes((tmp_path / "=good.png").read_bytes()[:3000])
     (tmp_path / "whole.svs").touch()

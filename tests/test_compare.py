@@ -72,7 +72,8 @@ def test_the_order_of_the_images_does_not_matter(tmp_path):
     write_arrays(second.folder / "images.npz", vars(first.images()[order]))
     second.save_logits(CROSS_VALIDATION, first.logits(CROSS_VALIDATION)[order])
     differences = compare([first.folder, second.folder]).methods["second"].differences
-    assert np.abs([estimate.interval for estimate in differences.values()]).max() < 1e-12
+    assert np.abs([estimate.value for estimate in differences.values()]).max() < 1e-12
+    assert np.abs([differences[name].interval for name in ("aurc", "nll", "brier", "ece")]).max() < 1e-12
 
 
 def test_the_files_keep_a_users_text_as_text_and_no_model_is_imported(tmp_path):

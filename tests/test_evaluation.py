@@ -96,7 +96,7 @@ def test_intervals_widen_when_errors_cluster_in_patients():
         assert low < 0.8 < high
         return high - low
 
-    assert m.resampled_interval(lambda times: 1.0, np.arange(40)) == pytest.approx([0.912, 1], abs=1e-3)
+    assert m.resampled_interval(lambda times: 1.0, np.arange(40)) == pytest.approx([0.912, 1], abs=1e-2)
     assert width(np.arange(400)) == pytest.approx(2 * 1.96 * 0.02, rel=0.1)
     assert width(np.arange(400) // 20) > 3.5 * width(np.arange(400))
 

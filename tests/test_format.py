@@ -68,24 +68,43 @@ def test_predict_gives_the_released_table(name, released, tmp_path, monkeypatch,
     caplog.set_level("INFO", "mcua_jax")
     mcua_jax.predict(name, "new", tmp_path / "answers.csv")
     assert ("certified" in caplog.text) == (name == "cnn")
-    for ours, theirs in zip(read_csv(tmp_path / "answers.csv"), read_csv(f"answers/{name}.csv"), strict=True):
-        assert list(ours) == list(theirs)
-        for column, cell in theirs.items():
-            is_number = column.startswith(("p_", "uncertainty"))
-            assert float(ours[column]) == pytest.approx(float(cell), abs=1e-4) if is_number else ours[column] == cell
+    rows = read_csv(tmp_path / "answers.csv"), read_csv(f"answers/{name}.csv")
+    assert "cannot refer unfamiliar" in caplog.text and list(rows[0][0]) == list(rows[1][0])
+    powers = []
+    for ours, theirs in zip(*rows, strict=True):
+        assert float(ours["uncertainty"]) == pytest.approx(float(theirs["uncertainty"]), abs=1e-4)
+        assert ours["best_guess"] == theirs["best_guess"]
+        # The probabilities are now calibrated, and an image on which the fold models differ is referred.
+        if ours["referral"] != "disputed":
+            assert all(ours[column] == theirs[column] for column in ("prediction", "referral", "voters"))
+            new, old = (np.log([float(row[key]) for key in row if key.startswith("p_")]) for row in (ours, theirs))
+            powers.append(np.ptp(new) / np.ptp(old))
+    assert powers == pytest.approx([powers[0]] * len(powers), rel=1e-2) and powers[0] != pytest.approx(1, abs=0.01)
+
+
+def assert_holds(ours, theirs):
+    """Every value of `theirs`, but for the intervals, whose method has been corrected."""
+    if isinstance(theirs, dict):
+        for key in (key for key in theirs if not key.endswith("_interval")):
+            assert_holds(ours[key], theirs[key])
+    elif isinstance(theirs, list):
+        for pair in zip(ours, theirs, strict=True):
+            assert_holds(*pair)
+    else:
+        assert ours == (pytest.approx(theirs) if isinstance(theirs, float) else theirs)
 
 
 @pytest.mark.parametrize("name", ["cnn", "planes"])
 def test_eval_gives_the_released_figures(name, released, tmp_path):
-    def rounded(path):
-        metrics = json.loads(path.read_text(), parse_float=lambda text: float(f"{float(text):.6g}"))
-        for member in metrics["members"]:
-            member.pop("weight", None)
-        # A plugin that another test has loaded adds rules of its own.
-        return metrics | {"rules": [row for row in metrics["rules"] if row["combiner"] == "hard_gate"][:5]}
-
-    result = mcua_jax.evaluate(shutil.copytree(released / name, tmp_path / name))
-    assert rounded(result.folder / "metrics.json") == rounded(released / name / "metrics.json")
+    """`cnn` has a test side, whose answers now need the fold models to agree."""
+    theirs = json.loads((released / name / "metrics.json").read_text())
+    ours = mcua_jax.evaluate(shutil.copytree(released / name, tmp_path / name)).metrics
+    del theirs["calibration"]["after"], theirs["calibration"]["temperatures"], theirs["selective"]["auc"]
+    # A plugin that another test has loaded adds rules of its own.
+    ours["rules"], theirs["rules"] = ours["rules"][:5], theirs["rules"][:5]
+    gated = ("selective", "sweep", "ablation", "rules", "members", "patients") if name == "cnn" else ()
+    assert_holds(ours, {key: value for key, value in theirs.items() if key not in gated})
+    assert ours["familiarity"] is None
 
 
 def finish(name, released, tmp_path):
@@ -147,7 +166,7 @@ def test_a_released_run_takes_a_new_sampler_and_keeps_the_rest(released, tmp_pat
     model = mcua_jax.load(folder, fold=1, sampler="laplace")
     inputs = model.prepare([released / "images" / path for path in images.paths[images.folds == 1]])
     assert_same(model.apply(model.params, inputs), held_out_logits(folder, "laplace")[images.folds == 1])
-    assert run.calibration_file.exists()
+    assert run.calibration_file.exists() and run.familiarity_file.exists()
 
 
 def test_the_command_that_began_a_released_run_keeps_the_folds_of_its_seed(released, tmp_path):

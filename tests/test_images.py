@@ -186,3 +186,82 @@ def test_copies_are_found_however_they_were_saved(tissue):
     sketches = np.stack([duplicates.sketch(picture) for picture in [*tissue, *copies, *blanks]])
     assert duplicates.duplicate_pairs(sketches, np.arange(40)).tolist() == [[n, 30 + n] for n in range(8)]
     assert duplicates.duplicate_pairs(sketches[[0, 0, -1, -1]], np.array([0, 0, 1, 1])).tolist() == [[0, 1]]
+
+
+def test_no_damaged_header_escapes_as_another_error(tmp_path):
+    tifffile.imwrite(path := tmp_path / "a.tif", PIXELS, compression="lzw", tile=(32, 32))
+    content, rng, refused = path.read_bytes(), np.random.default_rng(0), 0
+    for position, value in zip(rng.integers(4, 260, 400), rng.choice([0, 1, 3, 17, 255], 400), strict=True):
+        path.write_bytes(content[:position] + bytes([value]) + content[position + 1 :])
+        try:
+            decode(path)
+        except UnreadableImage:
+            refused += 1
+    assert refused > 50
+
+
+def profiled(path):
+    """A lower gamma, under which every mid-tone is stored darker than in sRGB."""
+    profile = imagecodecs.cms_profile(
+        "rgb", whitepoint=(0.3127, 0.329), primaries=(0.64, 0.33, 0.3, 0.6, 0.15, 0.06), gamma=1.4
+    )
+    stored = imagecodecs.cms_transform(
+        PIXELS, imagecodecs.cms_profile("srgb"), profile, colorspace="rgb", outcolorspace="rgb"
+    )
+    assert np.abs(stored.astype(int) - PIXELS).mean() > 10
+    Image.fromarray(stored).save(path, icc_profile=profile)
+
+
+def thumbnail_first(path):
+    tifffile.imwrite(path, PIXELS[::4, ::4])
+    tifffile.imwrite(path, PIXELS, append=True)
+
+
+PLANES = np.moveaxis(PIXELS, -1, 0)
+SAVED = {
+    "channels.ome.tif": lambda path: tifffile.imwrite(path, PLANES, photometric="minisblack", metadata={"axes": "CYX"}),
+    "imagej.tif": lambda path: tifffile.imwrite(path, PLANES, imagej=True, metadata={"axes": "CYX"}),
+    "planes.tif": lambda path: tifffile.imwrite(path, PLANES, photometric="minisblack", planarconfig="separate"),
+    "big_endian.tif": lambda path: tifffile.imwrite(path, PIXELS, bigtiff=True, byteorder=">"),
+    "jpeg2000.tif": lambda path: tifffile.imwrite(path, PIXELS, compression="jpeg2000"),
+    "packed.tif": lambda path: tifffile.imwrite(path, DEEP >> 4, bitspersample=12),
+    "inverted.tif": lambda path: tifffile.imwrite(path, ~PLANES, photometric="miniswhite", planarconfig="separate"),
+    "turned.tif": lambda path: PICTURE.rotate(180).save(path, tiffinfo={274: 3}),
+    "thumbnail_first.tif": thumbnail_first,
+    "deep.jp2": lambda path: imagecodecs.imwrite(path, DEEP, codec="jpeg2k", reversible=True),
+    "profile.png": profiled,
+    "profile.tif": profiled,
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_labs_save_them_give_the_clean_picture(tmp_path, name):
+    SAVED[name](tmp_path / name)
+    assert np.abs(np.asarray(decode(tmp_path / name), int) - PIXELS).max() <= 3 * name.startswith("profile")
+
+
+@pytest.mark.parametrize(("name", "bits"), [("a.png", 12), ("a.tif", 14), ("a.tif", 10)])
+def test_a_short_range_is_named_even_beside_a_white_scale_bar(tmp_path, name, bits):
+    pixels = DEEP >> (16 - bits)
+    pixels[-4:, :30] = 65535
+    imagecodecs.imwrite(tmp_path / name, pixels)
+    with pytest.raises(UnreadableImage, match=f"{bits} of its 16 bits"):
+        decode(tmp_path / name)
+
+
+@needs_shared
+def test_the_files_that_were_misread():
+    folder = SHARED / "data/files"
+    clean = np.asarray(decode(folder / "clean.png"), int)
+    banded, grey = clean.copy(), np.asarray(decode(folder / "clean.png").convert("L").convert("RGB"), int)
+    banded[:20] = 255
+    names = ("channels*", "big_endian*", "jpeg2000*", "packed*", "thumbnail*", "adobe*")
+    expected = {file: clean for pattern in names for file in folder.glob(pattern)}
+    expected |= {folder / "white_band_16_bits.jp2": banded, folder / "grey_min_is_white.tif": grey}
+    assert {file.name for file, pixels in expected.items() if np.abs(decode(file) - pixels).mean() > 1} == set()
+    np.testing.assert_array_equal(
+        decode(folder / "qupath_export.ome.tif"), tifffile.imread(folder / "qupath_export.ome.tif")
+    )
+    for file in folder.glob("range_*"):
+        with pytest.raises(UnreadableImage, match=f"{file.name[6:8]} of its 16 bits"):
+            decode(file)

@@ -70,7 +70,7 @@ def _run(name: str, command: Command, arguments: list[str]) -> int:
         raise UserError(f"`mcua {name}` {problem}, as in: {command.example}")
     options: dict[str, Any] = values.flag_values_dict()
     if "group" in options:
-        options["groups"] = dict(map(_parse_group, options.pop("group") or ()))
+        options["groups"] = _parse_groups(options.pop("group") or ())
     # Before any file of the user's runs, since that may start JAX's backend.
     if command.runs_models(options):
         from mcua_jax.cli.tuning import tune_process
@@ -83,10 +83,13 @@ def _run(name: str, command: Command, arguments: list[str]) -> int:
     return command.run(Invocation(options, inputs, overrides))
 
 
-def _parse_group(text: str) -> tuple[str, list[str]]:
-    """`NAME:CLASS,CLASS`, or the classes alone, which are then its name."""
-    name, *members = re.split("[:=]", text, maxsplit=1)
-    return name.strip(), flags.ListParser().parse(members[0] if members else name)
+def _parse_groups(texts: Sequence[str]) -> dict[str, list[str]]:
+    """Each is `NAME:CLASS,CLASS`, or the classes alone, which are then its name. Those of one name add up."""
+    groups: dict[str, list[str]] = {}
+    for text in texts:
+        name, *members = re.split("[:=]", text, maxsplit=1)
+        groups.setdefault(name.strip(), []).extend(flags.ListParser().parse(members[0] if members else name))
+    return groups
 
 
 def _take_overrides(arguments: list[str]) -> tuple[list[str], dict[str, str]]:

@@ -20,6 +20,10 @@ Pixels = UInt8[np.ndarray, "height width 3"]
 MAX_PIXELS = 50_000_000
 SLIDE_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide"})
 BAG_SUFFIXES = frozenset({".h5", ".hdf5", ".npy", ".pt", ".npz"})  # of feature files; the last two are refused by name
+_CODEC_ERRORS = (
+    *(OSError, EOFError, SyntaxError, RuntimeError, struct.error),
+    *(ValueError, TypeError, LookupError, ArithmeticError),  # from the numbers of a damaged header
+)
 _USE_SLIDE = "Classify whole slides with `mcua slide`"
 _TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels. {_USE_SLIDE}"
 
@@ -33,7 +37,7 @@ def decoding() -> Iterator[None]:
         raise WholeSlide(_TOO_LARGE) from error
     except UnidentifiedImageError as error:
         raise UnreadableImage("it is damaged, or not a TIFF, PNG, JPEG, JPEG 2000 or BMP") from error
-    except (OSError, SyntaxError, ValueError, EOFError, TypeError, RuntimeError, LookupError, struct.error) as error:
+    except _CODEC_ERRORS as error:
         raise UnreadableImage(getattr(error, "strerror", None) or f"it is truncated or damaged ({error})") from error
 
 
@@ -73,7 +77,7 @@ def decode(source: ImageSource) -> Image.Image:
             image.getexif()[ExifTags.Base.Orientation] = opened.page.tags.valueof("Orientation", 1)
         elif opened.format == "JPEG2000":
             profile = opened.info.get("icc_profile")
-            image, is_deep = _decode_jpeg_2000(opened.fp)  # type: ignore[attr-defined]
+            image, is_deep = decode_jpeg_2000(opened.fp)  # type: ignore[attr-defined]
         else:
             image, profile, is_deep = opened, opened.info.get("icc_profile"), has_16_bits(opened)
         if image.mode in ("I", "F"):
@@ -90,7 +94,7 @@ def has_16_bits(image: Image.Image) -> bool:
     return image.mode.startswith("I;16") or any(";16" in str(tile.args) for tile in getattr(image, "tile", ()))
 
 
-def _decode_jpeg_2000(file: IO[bytes]) -> tuple[Image.Image, bool]:
+def decode_jpeg_2000(file: IO[bytes]) -> tuple[Image.Image, bool]:
     """And whether it has 16 bits. Pillow would round their white over to black."""
     import imagecodecs
 

@@ -1,16 +1,17 @@
 """The three kinds of slide file, each as levels from which a region can be read."""
 
+import shutil
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, Protocol
 
 import numpy as np
-from PIL import Image, JpegImagePlugin, PngImagePlugin
+from PIL import Image
 
 from mcua_jax.data.colour import require_full_range, to_srgb
-from mcua_jax.data.images import SLIDE_SUFFIXES, has_16_bits
+from mcua_jax.data.images import SLIDE_SUFFIXES, decode_jpeg_2000, has_16_bits
 from mcua_jax.data.tiff import Samples, Tiff, is_tiff
 from mcua_jax.errors import UnreadableImage
 from mcua_jax.tiling import Size
@@ -56,7 +57,6 @@ class TiffPyramid:
     """A plain TIFF or an OME-TIFF. A level is decoded on first use, into a temporary file in `scratch`."""
 
     def __init__(self, tiff: Tiff, scratch: Path) -> None:
-        tiff.check()
         self.size = tiff.size
         self.downsamples = [tiff.size[0] / width for width, _ in tiff.sizes]
         self.microns_per_pixel = tiff.microns_per_pixel
@@ -68,6 +68,9 @@ class TiffPyramid:
     def _samples(self, level: int) -> Samples:
         with self._lock:
             if level not in self._levels:
+                # A mapped file that outgrows its disk kills the process.
+                if (needed := self._tiff.levels[level].nbytes) > shutil.disk_usage(self._scratch).free:
+                    raise UnreadableImage(f"decoding it needs {needed / 1e9:.1f} GB free in {self._scratch}")
                 samples = self._tiff.samples(level, out=f"memmap:{self._scratch}")
                 if self._tiff.is_deep:
                     step = max(len(samples) // 256, 1)
@@ -86,7 +89,7 @@ class TiffPyramid:
 
 
 class WholePicture:
-    """A stitched JPEG or PNG, which can only be decoded whole."""
+    """A stitched JPEG, PNG or the like, which can only be decoded whole."""
 
     def __init__(self, file: IO[bytes]) -> None:
         image = _open_large(file)
@@ -97,43 +100,47 @@ class WholePicture:
         self.downsamples = [1.0]
         self.microns_per_pixel = _MICRONS_PER_INCH / float(dpi) if dpi else None
         self.origin = 0, 0
-        self._image = image
-        is_deep = has_16_bits(image)
+        self._profile = image.info.get("icc_profile")
+        image, is_deep = decode_jpeg_2000(file) if image.format == "JPEG2000" else (image, has_16_bits(image))
         image.load()
+        self._image = image
         if is_deep:
             require_full_range(np.asarray(to_srgb(image.resize((256, 256), Image.Resampling.NEAREST), None)))
 
     def read(self, level: int, corner: Size, size: Size) -> Image.Image:
         left, top = corner
-        return to_srgb(
-            self._image.crop((left, top, left + size[0], top + size[1])), self._image.info.get("icc_profile")
-        )
+        return to_srgb(self._image.crop((left, top, left + size[0], top + size[1])), self._profile)
 
 
 def _open_large(file: IO[bytes]) -> Image.Image:
-    """`Image.open` refuses very large pictures, and its limit is a setting of the user's whole process."""
-    for reader in (JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile):
-        with suppress(SyntaxError):
-            file.seek(0)
-            return reader(file)
-    raise UnreadableImage("it is damaged, or not a TIFF, JPEG, PNG or a scanner's format that OpenSlide reads")
+    """Pillow's own limit on size is lower than ours, and can only be lifted for the whole process."""
+    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        return Image.open(file)
+    finally:
+        Image.MAX_IMAGE_PIXELS = limit
 
 
 @contextmanager
 def open_pyramid(path: Path, scratch: Path) -> Iterator[Pyramid]:
     with ExitStack() as stack:
         file = stack.enter_context(path.open("rb"))
-        is_scanners = path.suffix.lower() in SLIDE_SUFFIXES
-        tiff = Tiff.open(file) if is_tiff(file) and not is_scanners else None
-        # OpenSlide would take an OME-TIFF's first channel for the picture, and miss its levels and its scale.
-        slide = None if tiff and (tiff.file.is_ome or tiff.file.is_imagej) else _open_with_openslide(path, is_scanners)
+        slide = _open_with_openslide(path)
         if slide is not None:
-            yield ScannerPyramid(stack.enter_context(slide))
+            stack.enter_context(slide)
+        if slide is not None and slide.properties["openslide.vendor"] != "generic-tiff":
+            yield ScannerPyramid(slide)
+        elif not is_tiff(file):
+            yield WholePicture(file)
         else:
-            yield TiffPyramid(tiff, scratch) if tiff else WholePicture(file)
+            tiff = Tiff.open(file)
+            tiff.check()
+            yield ScannerPyramid(slide) if slide is not None and tiff.is_plain_rgb else TiffPyramid(tiff, scratch)
 
 
-def _open_with_openslide(path: Path, is_required: bool) -> Any:
+def _open_with_openslide(path: Path) -> Any:
+    """None for a file that may be read without it."""
+    is_required = path.suffix.lower() in SLIDE_SUFFIXES
     try:
         import openslide
     except ImportError as error:

@@ -16,8 +16,12 @@ from mcua_jax.errors import UnreadableImage
 from mcua_jax.tiling import Size
 
 Samples = Shaped[np.ndarray, "height width channel"]
+_LARGEST_TILE = 4 * 8192**2  # in samples; a damaged header can ask for any amount of memory
 _SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_MICRONS = {"nm": 1e-3, "\N{MICRO SIGN}m": 1, "um": 1, "micron": 1, "\\u00B5m": 1, "mm": 1e3, "cm": 1e4, "inch": 25_400}
+_MICRONS = {
+    **dict.fromkeys(("um", "\N{MICRO SIGN}m", "\N{GREEK SMALL LETTER MU}m", "\\u00B5m", "micron", "microns"), 1.0),
+    **{"nm": 1e-3, "mm": 1e3, "cm": 1e4, "inch": 25_400},
+}
 # The Pillow mode for each colour space and number of channels. Three grey channels are red, green and blue.
 _MODES = {
     PHOTOMETRIC.MINISBLACK: {1: "L", 3: "RGB"},
@@ -66,6 +70,12 @@ class Tiff:
         return self.page.bitspersample == 16
 
     @property
+    def is_plain_rgb(self) -> bool:
+        """Whether any reader gets its colours, its levels and its scale right."""
+        is_rgb = self.page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR) and self.page.bitspersample == 8
+        return is_rgb and not (self.file.is_ome or self.file.is_imagej or self.page.subifds)
+
+    @property
     def page(self) -> Any:
         return self.levels[0].keyframe
 
@@ -99,7 +109,8 @@ class Tiff:
             raise UnreadableImage(f"its compression, {name}, is not one that we read. Save it with LZW or deflate")
         if any(part is None or not part.dataoffsets for part in series.pages):
             raise UnreadableImage("some of its channels are missing, or in other files. Save it as one RGB image")
-        if max(np.add(page.dataoffsets, page.databytecounts)) > self.file.filehandle.size:
+        ends_in_file = max(np.add(page.dataoffsets, page.databytecounts)) <= self.file.filehandle.size
+        if not ends_in_file or math.prod(page.chunks) > max(series.size, _LARGEST_TILE):
             raise UnreadableImage("it is truncated or damaged")
 
     def samples(self, level: int = 0, out: str | None = None) -> Samples:

@@ -33,8 +33,8 @@ def tissue_shares(sketches: Sketches) -> Float[np.ndarray, " image"]:
 
 
 def tissue_mask(picture: Image.Image, sketch_size: Size) -> Bool[np.ndarray, "height width"]:
-    """Where a picture has both texture, judged at `sketch_size`, and colour, which dust and grey shadows lack."""
+    """Where a picture has both texture, judged at `sketch_size`, and colour, unless it is all grey. Dust has none."""
     grey = np.asarray(picture.convert("L").resize(sketch_size, Image.Resampling.BOX))
     textured = Image.fromarray(is_textured(grey)).resize(picture.size, Image.Resampling.NEAREST)
     chroma = ndimage.uniform_filter(np.ptp(np.asarray(picture), axis=-1).astype(np.float32), 3)
-    return np.asarray(textured) & (chroma > _MIN_CHROMA)
+    return np.asarray(textured) & ((chroma > _MIN_CHROMA) | ~chroma.any())

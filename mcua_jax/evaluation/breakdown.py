@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool
 
 from mcua_jax.data.dataset import Columns, number_patients, rows_by_name
 from mcua_jax.evaluation import metrics as m
@@ -18,50 +19,49 @@ _MOST_VALUES = 20  # a column with more is an id or a measurement, and is tabula
 
 
 class Outcomes(NamedTuple):
-    """Of images or of patients. `answers` count only where `answered`, and a label of -1 is unknown."""
+    """Of images or of patients. `answers` count only where `answered`. A patient may have several true classes."""
 
-    labels: Labels
+    truth: Bool[np.ndarray, "row class"]
     guesses: Labels
     answers: Labels
     answered: Flags
     resamples: Resamples
 
     @classmethod
-    def of(cls, images: Images, decisions: Decisions) -> "Outcomes":
-        guesses, resamples = decisions.votes.static.argmax(axis=1), Resamples(number_patients(images.patients))
-        return cls(images.labels, guesses, decisions.classes, decisions.answered, resamples)
+    def of(cls, images: Images, decisions: Decisions, rows: list[int] | slice = slice(None)) -> "Outcomes":
+        static = decisions.votes.static[rows]
+        truth = np.eye(static.shape[1], dtype=bool)[images.labels[rows]]
+        resamples = Resamples(number_patients(images.patients[rows]))
+        return cls(truth, static.argmax(axis=1), decisions.classes[rows], decisions.answered[rows], resamples)
 
     def share(self, name: str, flags: Flags, among: Amounts) -> Metrics:
         part = flags * among
         return {name: m.ratio(part.sum(), among.sum()), f"{name}_interval": self.resamples.share(part, among)}
 
-    def accuracies(self, among: Flags) -> Metrics:
-        labelled = among & (self.labels >= 0)
+    def accuracies(self) -> Metrics:
+        labels, has_one_class = self.truth.argmax(axis=1), self.truth.sum(axis=1) == 1
         return {
-            **self.share("accuracy", self.guesses == self.labels, labelled),
-            "answered": int(np.sum(among & self.answered)),
-            **self.share("wa_acc", self.answers == self.labels, labelled & self.answered),
-            **self.share("referred", ~self.answered, among),
+            **self.share("accuracy", self.guesses == labels, has_one_class),
+            "answered": int(self.answered.sum()),
+            **self.share("wa_acc", self.answers == labels, has_one_class & self.answered),
+            **self.share("referred", ~self.answered, np.ones_like(self.answered)),
         }
 
 
-def group_rows(outcomes: Outcomes, study: Study, classes: Sequence[str], among: Flags | bool = True) -> list[Metrics]:
+def group_rows(outcomes: Outcomes, study: Study, classes: Sequence[str]) -> list[Metrics]:
     """Each named group against the other classes or, if none is named, each class."""
-    labelled = among & (outcomes.labels >= 0)
     rows = []
     for name, members in (study.groups or {name: (name,) for name in classes}).items():
-        numbers = [classes.index(member) for member in members]
-        positive = np.isin(outcomes.labels, numbers)
+        is_member = np.isin(classes, members)
+        positive = outcomes.truth @ is_member
         rows.append(
             {
                 "name": name,
                 "classes": list(members),
-                "positives": int(np.sum(positive & labelled)),
-                "referred_positives": int(np.sum(positive & labelled & ~outcomes.answered)),
-                "static": _two_by_two(outcomes, positive, np.isin(outcomes.guesses, numbers), labelled),
-                "selective": _two_by_two(
-                    outcomes, positive, np.isin(outcomes.answers, numbers), labelled & outcomes.answered
-                ),
+                "positives": int(positive.sum()),
+                "referred_positives": int(np.sum(positive & ~outcomes.answered)),
+                "static": _two_by_two(outcomes, positive, is_member[outcomes.guesses], np.ones_like(positive)),
+                "selective": _two_by_two(outcomes, positive, is_member[outcomes.answers], outcomes.answered),
             }
         )
     return rows
@@ -84,22 +84,21 @@ def _two_by_two(outcomes: Outcomes, positive: Flags, called: Flags, among: Flags
     }
 
 
-def by_column(outcomes: Outcomes, images: Images, columns: Columns, study: Study, classes: Sequence[str]) -> Metrics:
+def by_column(images: Images, decisions: Decisions, columns: Columns, study: Study, classes: Sequence[str]) -> Metrics:
     """The results for each value of the columns that the study names, or else of those with a few values."""
     chosen = {name: column_named(name, columns, "by") for name in study.by}
     chosen = chosen or {name: cells for name, cells in columns.items() if 1 < len(set(cells)) <= _MOST_VALUES}
 
     def row(value: str, rows: list[int]) -> Metrics:
-        among = np.zeros(len(images.labels), bool)
-        among[rows] = True
-        matrix = m.confusion(images.labels[among], outcomes.guesses[among], len(classes))
+        outcomes = Outcomes.of(images, decisions, rows)
+        matrix = m.confusion(images.labels[rows], outcomes.guesses, len(classes))
         return {
             "value": value,
             "images": len(rows),
-            "patients": len(rows_by_name(images.patients[among].tolist())),
+            "patients": len(rows_by_name(images.patients[rows].tolist())),
             "balanced_accuracy": m.balanced_accuracy(matrix),
-            **outcomes.accuracies(among),
-            "groups": group_rows(outcomes, study, classes, among) if study.groups else [],
+            **outcomes.accuracies(),
+            "groups": group_rows(outcomes, study, classes) if study.groups else [],
         }
 
     def table(cells: list[str]) -> list[Metrics]:
@@ -133,7 +132,9 @@ def case_level(
     answered = np.array([not one.referral for one in found])
     # Two slides of one patient are not independent.
     patients = number_patients(images.patients[[case.rows[0] for case in cases.values()]])
-    by_case = Outcomes(labels, guesses, guesses, answered, Resamples(patients))
+    truth = np.array([outcomes.truth[case.rows].any(axis=0) for case in cases.values()])
+    truth[labels >= 0] = np.eye(len(classes), dtype=bool)[labels[labels >= 0]]
+    by_case = Outcomes(truth, guesses, guesses, answered, Resamples(patients))
     reasons, counts = np.unique([one.referral for one in found if one.referral], return_counts=True)
     scored = answered & (labels >= 0)
     equal_weights = np.zeros(len(images.labels))
@@ -145,10 +146,10 @@ def case_level(
         "severity": list(study.severity),
         "count": len(cases),
         "mixed_labels": int(np.sum(labels < 0)),
-        **by_case.accuracies(np.ones(len(cases), bool)),
+        **by_case.accuracies(),
         "referral_reasons": dict(zip(map(str, reasons), counts.tolist(), strict=True)),
         "confusion": m.confusion(labels[scored], guesses[scored], len(classes)).tolist(),
-        **outcomes.share("patient_score", outcomes.guesses == outcomes.labels, equal_weights),
+        **outcomes.share("patient_score", outcomes.guesses == images.labels, equal_weights),
         "groups": group_rows(by_case, study, classes),
     }
 

@@ -176,8 +176,10 @@ def _interval(
     images = by_class.sum(axis=1)
     if name == "balanced_accuracy":
         return resamples.balanced(draws, by_class)
-    if name in ("accuracy", "aurc"):
+    if name == "accuracy":
         return resamples.bounded(draws, images)
+    if name == "aurc":
+        return resamples.area(draws, images)
     bounds = resamples.symmetric(value, draws, images, unseen_effect=1)
     return bounds and [max(bounds[0], 0.0), bounds[1]]
 

@@ -8,13 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from mcua_jax.data.dataset import rows_by_name
-from mcua_jax.evaluation.policy import WITHOUT_TISSUE
+from mcua_jax.data.quality import BLANK
+from mcua_jax.evaluation.policy import TOO_LITTLE_TISSUE
 from mcua_jax.evaluation.predictions import Prediction
 from mcua_jax.files import write_csv
 from mcua_jax.run import Images
 
 MAJORITY, WORST, UNANIMOUS = "majority", "worst", "unanimous"
-TOO_FEW, MIXED, MAY_BE_WORSE = "too few answered", "mixed findings", "may be worse"
+NO_TISSUE, TOO_FEW, UNASSESSED = "no tissue", "too few answered", "unassessed images"
+MIXED, MAY_BE_WORSE = "mixed findings", "may be worse"
+_MAJORITY = 0.75
+_MOST_UNASSESSED = 0.1  # a few unfamiliar fields are usual even in familiar tissue
 _MOST_MIXED_PATIENTS = 0.05
 
 
@@ -41,7 +45,7 @@ class Pooling:
     >>> def findings(*names):
     ...     return [Prediction(name, best_guess=name, probabilities={name: 1.0}) for name in names]
     >>> for method in (WORST, MAJORITY, UNANIMOUS):
-    ...     found = Pooling(method, ("benign", "cancer")).diagnose(findings("benign", "benign", "cancer"))
+    ...     found = Pooling(method, ("benign", "cancer")).diagnose(findings("benign", "benign", "benign", "cancer"))
     ...     print(method, found.diagnosis or found.referral)
     worst cancer
     majority benign
@@ -65,27 +69,40 @@ class Pooling:
         return labels[0] if len(set(labels)) == 1 else ""
 
     def diagnose(self, predictions: Sequence[Prediction]) -> Diagnosis:
-        with_tissue = [one for one in predictions if one.referral not in WITHOUT_TISSUE]
-        answers = Counter(one.prediction for one in with_tissue if one.prediction)
-        read = [one for one in with_tissue or predictions if not one.is_unreadable]
-        findings = {one.prediction or one.best_guess for one in read}
-        if not findings:
-            guess = ""
-        elif self.method == WORST:
-            guess = max(findings, key=self.classes.index)
-        else:
-            guess = max(self.classes, key=lambda name: sum(one.probabilities.get(name, 0) for one in read))
-
-        if 2 * answers.total() <= len(with_tissue):
-            referral = TOO_FEW
-        elif self.method == WORST:
-            referral = "" if answers[guess] else MAY_BE_WORSE
-        elif self.method == MAJORITY:
-            referral = "" if 2 * answers[guess] > answers.total() else MIXED
-        else:
-            referral = "" if findings == {guess} else MIXED
+        with_tissue = [one for one in predictions if one.referral != BLANK]
+        answers = Counter(one.prediction for one in predictions if one.prediction)
+        # The members' guess at a poor or unfamiliar image is no finding.
+        assessed = [one for one in predictions if one.is_assessed]
+        guess = self._guess(assessed or [one for one in predictions if not one.is_unreadable])
+        referral = self._referral(with_tissue, answers, guess)
         counts = {name: answers[name] for name in self.classes}
         return Diagnosis("" if referral else guess, referral, guess, len(predictions), counts)
+
+    def _guess(self, predictions: Sequence[Prediction]) -> str:
+        if not predictions:
+            return ""
+        if self.method == WORST:
+            return max((one.prediction or one.best_guess for one in predictions), key=self.classes.index)
+        return max(self.classes, key=lambda name: sum(one.probabilities.get(name, 0) for one in predictions))
+
+    def _referral(self, with_tissue: Sequence[Prediction], answers: Counter[str], guess: str) -> str:
+        if not with_tissue:
+            return NO_TISSUE
+        if 2 * answers.total() <= len(with_tissue):
+            return TOO_FEW
+        if self.method == MAJORITY:
+            return "" if answers[guess] >= _MAJORITY * answers.total() else MIXED
+        if self.method == WORST and not answers[guess]:
+            return MAY_BE_WORSE
+        if self.method == WORST and guess == self.classes[-1]:
+            return ""
+        findings = {one.prediction or one.best_guess for one in with_tissue if one.is_assessed}
+        if self.method == UNANIMOUS and findings != {guess}:
+            return MIXED
+        # Every section has edges, so thin fields are held only to the half that must be answered.
+        unassessed = [one for one in with_tissue if not one.is_assessed and one.referral != TOO_LITTLE_TISSUE]
+        is_hidden = len(unassessed) > _MOST_UNASSESSED * len(with_tissue) or any(x.is_unreadable for x in unassessed)
+        return UNASSESSED if is_hidden else ""
 
 
 def _have_one_class(images: Images) -> bool:

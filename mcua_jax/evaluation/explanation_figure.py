@@ -75,7 +75,7 @@ def _extent(picture: Image.Image) -> tuple[int, int, int, int]:
 
 def _show(axes: Axes, picture: Image.Image, title: str) -> None:
     axes.imshow(picture, "gray", vmin=0, vmax=255, extent=_extent(picture))
-    axes.set_title(title)
+    axes.set(title=title, anchor="N")
     axes.set_axis_off()
 
 

@@ -23,6 +23,7 @@ from mcua_jax.run import Run
 from mcua_jax.tiling import Size
 from mcua_jax.uncertainty.gate import DISPUTED, UNCERTAIN
 
+_UNSURE_COLOUR = "#a0a0a0"
 _OPACITY = 0.72
 _SCALE = colors.LinearSegmentedColormap.from_list("over_tissue", colormaps["viridis"](np.linspace(0.25, 1)))
 _PANEL_INCHES = 5.5
@@ -82,9 +83,8 @@ def draw_heatmaps(
         axes.add_collection(PolyCollection(outlines, facecolors="none", edgecolors="black", linewidths=line_width))
 
     def on_scale(values: Sequence[float | None], scale: ScalarMappable) -> list:
-        """The members' numbers mean nothing for a poor or unfamiliar field."""
         return [
-            fill if one.referral in ("", UNCERTAIN, DISPUTED) else REFERRED_COLOUR
+            fill if one.is_assessed else REFERRED_COLOUR
             for fill, one in zip(scale.to_rgba(np.array(values, float)), predictions, strict=True)
         ]
 
@@ -98,7 +98,11 @@ def draw_heatmaps(
         by_class, (plain, axes) = _figure(overview, 2, title)
         _show(plain, overview, overview.picture, "Slide")
         colours = field_colours(run.classes)
-        draw(axes, "Class of each field", [colours[one.prediction] for one in predictions])
+        draw(
+            axes,
+            "Class of each field",
+            [colours[one.prediction] if one.prediction else _grey(one.referral) for one in predictions],
+        )
         by_class.legend(*_legend(summary, colours), loc="outside right center", title="Share of the tissue (fields)")
 
         by_uncertainty, (axes,) = _figure(overview, 1, f"Uncertainty of each field{stamp}")
@@ -113,6 +117,10 @@ def draw_heatmaps(
             draw(axes, name, on_scale([one.probabilities[name] for one in predictions], scale))
         explain_scale(by_probability, panels, scale, "calibrated probability")
     return {"classes": by_class, "uncertainty": by_uncertainty, "probabilities": by_probability}
+
+
+def _grey(referral: str) -> str:
+    return _UNSURE_COLOUR if referral in (UNCERTAIN, DISPUTED) else REFERRED_COLOUR
 
 
 def _figure(overview: Overview, count: int, title: str) -> tuple[Figure, list[Axes]]:
@@ -133,6 +141,6 @@ def _show(axes: Axes, overview: Overview, picture: Image.Image, title: str) -> N
 
 def _legend(summary: Metrics, colours: Mapping[str, str]) -> tuple[list[Patch], list[str]]:
     entries = [(name, colours[name], extent) for name, extent in summary["classes"].items()]
-    entries += [(f"{REFERRED}, {reason}", REFERRED_COLOUR, extent) for reason, extent in summary["referred"].items()]
+    entries += [(f"{REFERRED}, {reason}", _grey(reason), extent) for reason, extent in summary["referred"].items()]
     handles = [Patch(color=colour, alpha=0.8) for _, colour, _ in entries]
     return handles, [f"{name}: {percent(extent['share'], 0)} ({extent['fields']})" for name, _, extent in entries]

@@ -61,6 +61,15 @@ class Resamples:
         """For any figure from 0 to 1 over the counted rows."""
         return _widened(estimates, self.unseen_share(counted)) if self.count(counted) >= FEWEST_PATIENTS else None
 
+    def area(self, estimates: Draws, counted: Amounts) -> Interval:
+        """For the area under the risk-coverage curve. The worst unseen patient is wrong, and the surest of all."""
+        if self.count(counted) < FEWEST_PATIENTS:
+            return None
+        unseen = self.unseen_share(counted)
+        low, _ = _widened(estimates, unseen)
+        _, high = _widened(estimates, unseen * (1 - np.log(unseen)))
+        return [low, high]
+
     def share(self, part: Amounts, whole: Amounts) -> Interval:
         """For `sum(part) / sum(whole)`."""
         return self.bounded(self.sums(part) / self.sums(whole), whole) if whole.any() else None

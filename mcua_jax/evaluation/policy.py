@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from mcua_jax.data.quality import BLANK, UNFAMILIAR_COLOURS, Limits
+from mcua_jax.data.quality import UNFAMILIAR_COLOURS, Limits
 from mcua_jax.uncertainty.combiners import Members
 from mcua_jax.uncertainty.familiarity import ByBranch, DistanceLimit
 from mcua_jax.uncertainty.gate import Decisions, Votes
 
 TOO_LITTLE_TISSUE, UNFAMILIAR = "too little tissue", "unfamiliar"
-WITHOUT_TISSUE = (BLANK, TOO_LITTLE_TISSUE)
 _SHARE_OF_LOW_TISSUE = 0.5
 # Held-out images whose patients were trained on lie nearer than new patients will, so their limit is set wider.
 _ADMITTED_BY_PATIENT, _ADMITTED_BY_IMAGE = 0.975, 0.99

@@ -7,7 +7,7 @@ from pathlib import Path
 from mcua_jax.data.dataset import Columns, name_key
 from mcua_jax.evaluation.study import Groups
 from mcua_jax.files import write_csv
-from mcua_jax.uncertainty.gate import Decisions
+from mcua_jax.uncertainty.gate import DISPUTED, UNCERTAIN, Decisions
 
 _COLUMNS = ("prediction", "referral", "best_guess", "uncertainty", "voters")
 
@@ -26,6 +26,11 @@ class Prediction:
     @property
     def is_unreadable(self) -> bool:
         return not self.probabilities
+
+    @property
+    def is_assessed(self) -> bool:
+        """Whether the image was fit for the members to judge, so that their numbers mean something."""
+        return self.referral in ("", UNCERTAIN, DISPUTED)
 
     def probability_of(self, classes: Sequence[str]) -> float | None:
         return None if self.is_unreadable else sum(self.probabilities[name] for name in classes)

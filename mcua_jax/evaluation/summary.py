@@ -88,7 +88,7 @@ def study_blocks(
         "groups": group_rows(outcomes, study, classes),
         "groups_are_named": bool(study.groups),
         "patient_level": case_level(cases, pooling, outcomes, images, study, classes) if cases else None,
-        "by": by_column(outcomes, images, scored.columns, study, classes),
+        "by": by_column(images, decisions, scored.columns, study, classes),
     }
 
 

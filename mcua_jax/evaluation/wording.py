@@ -16,7 +16,7 @@ _SCORE_LABELS = {
 }
 POOLING = {
     WORST: "the most severe class among the answered images",
-    MAJORITY: "the class of most of the answered images",
+    MAJORITY: "the class of at least three quarters of the answered images",
     UNANIMOUS: "the class that all the images share",
 }
 NO_INTERVAL = f"no interval: under {FEWEST_PATIENTS} patients"
@@ -151,7 +151,9 @@ def headline(metrics: Metrics) -> list[str]:
             f"and specificity {with_interval(answered, 'specificity')}{tag}"
         ]
     if metrics["patient_level"]:
-        lines.append(_patient_line(metrics["patient_level"]) + tag)
+        level = metrics["patient_level"]
+        lines.append(_patient_line(level) + tag)
+        lines += [missed_sentence(group, "cases") + tag for group in level["groups"] if metrics["groups_are_named"]]
     if metrics["training_cohort"] or metrics["familiarity"] is None:
         lines.append(f"Distance from training: {familiarity_sentence(metrics)}")
     lines.append(f"Threshold: {threshold_sentence(metrics)}")

@@ -11,12 +11,12 @@ from mcua_jax.data.folds import group_images
 from mcua_jax.data.sources import Source
 from mcua_jax.errors import UserError
 from mcua_jax.evaluation import metrics
+from mcua_jax.evaluation.certificate import save_certificate
 from mcua_jax.evaluation.references import NO_REFERENCE
 from mcua_jax.evaluation.rule import Rule
 from mcua_jax.evaluation.study import Groups, Study
-from mcua_jax.files import PathLike, write_json
+from mcua_jax.files import PathLike
 from mcua_jax.pipelines.new_data import open_unseen, score_unseen
-from mcua_jax.plugins import gate_digests
 from mcua_jax.progress import log
 from mcua_jax.run import Run
 from mcua_jax.uncertainty.gate import referral_threshold
@@ -129,5 +129,5 @@ def calibrate(
         referred=metrics.abstain(answered[index]),
         miss_rates={name: miss.at(index) for name, miss in misses.items()},
     )
-    write_json(run.calibration_file, vars(result) | {"plugins": gate_digests(run.config)})
+    save_certificate(run, vars(result))
     return result

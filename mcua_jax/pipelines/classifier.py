@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -17,17 +16,16 @@ from mcua_jax.data.images import Pixels
 from mcua_jax.data.scan import Framing, framing, to_frames
 from mcua_jax.data.tissue import tissue_shares
 from mcua_jax.errors import UserError
+from mcua_jax.evaluation.certificate import certified_threshold
 from mcua_jax.evaluation.distances import FeatureDistances
 from mcua_jax.evaluation.policy import Signs
 from mcua_jax.evaluation.predictions import Prediction, predictions
 from mcua_jax.evaluation.references import NO_REFERENCE, References
 from mcua_jax.evaluation.rule import Rule, check_threshold
 from mcua_jax.evaluation.scored import ScoredSet, distances_of_new, members_of
-from mcua_jax.evaluation.wording import certified_goal
 from mcua_jax.pipelines.ensemble import Ensemble
-from mcua_jax.plugins import gate_digests
 from mcua_jax.progress import log, one_behind
-from mcua_jax.run import Logits, Run, reading
+from mcua_jax.run import Logits, Run
 from mcua_jax.uncertainty.gate import Decisions
 
 T = TypeVar("T")
@@ -46,20 +44,6 @@ def require_images(run: Run, command: str) -> None:
         raise UserError(f"`mcua {command}` needs a backbone, and {run.folder.name} was trained on feature files.")
 
 
-def _certified_threshold(run: Run) -> float | None:
-    file = run.calibration_file
-    if not file.exists():
-        return None
-    with reading(file):
-        stored = json.loads(file.read_bytes())
-        if stored.get("plugins", {}).items() - gate_digests(run.config).items():
-            raise UserError(
-                f"The plugin of the score or combiner has changed since {file}. Calibrate again, or delete it."
-            )
-        log.info(f"Using the threshold certified for {certified_goal(stored['max_error'], stored.get('max_miss'))}.")
-        return stored["threshold"]
-
-
 class Classifier:
     """A run's fold models and its gate. A given threshold comes first, then a certified one, then the fitted one."""
 
@@ -67,7 +51,7 @@ class Classifier:
         check_threshold(threshold)
         self.run = run
         self.rule = Rule.of(run.config.gate)
-        self._threshold = _certified_threshold(run) if threshold is None else threshold
+        self._threshold = certified_threshold(run) if threshold is None else threshold
         if run.data.synthetic:
             log.warning("SYNTHETIC DATA: this model was trained on generated pictures, not on tissue.")
         self.references = References.open(run)

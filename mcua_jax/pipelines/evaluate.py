@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mcua_jax.data.dataset import rows_by_name
 from mcua_jax.data.sources import Source, open_source
 from mcua_jax.errors import UserError
 from mcua_jax.evaluation.breakdown import Case
@@ -19,7 +18,7 @@ from mcua_jax.evaluation.predictions import Prediction, predictions, write_predi
 from mcua_jax.evaluation.report import render_report
 from mcua_jax.evaluation.rule import Rule, check_threshold
 from mcua_jax.evaluation.scored import ScoredSet
-from mcua_jax.evaluation.study import PATIENT, Groups, Study, column_named
+from mcua_jax.evaluation.study import PATIENT, Groups, Study
 from mcua_jax.evaluation.summary import study_blocks, summarise
 from mcua_jax.files import PathLike, replacing, write_json, write_text
 from mcua_jax.pipelines.compare import scored_set
@@ -60,7 +59,7 @@ def evaluate(
 ) -> Evaluation:
     """Recomputes a run's results from its saved logits, or scores `data` with its checkpoints.
 
-    With other data, another threshold or another rule, the results go under `evaluations/` and the run's own stay.
+    With any option but `compare`, the results go under `evaluations/` and the run's own stay.
     `groups` names sets of classes, and `severity` orders all classes from mildest to worst. The images that share
     the column `per` get one diagnosis, and `by` names the manifest's columns to tabulate the results by.
 
@@ -77,6 +76,7 @@ def evaluate(
     study = Study.of(run.classes, groups, severity, per, by)
     variant = [*rule] if rule != Rule.of(run.config.gate) else []
     variant += [] if threshold is None else [f"threshold_{threshold!r}"]
+    variant += [] if study == Study() else [study.folder_name]
     if target_referral is not None:
         if threshold is not None or not 0 <= target_referral < 1:
             raise UserError(f"--target_referral={target_referral} must be from 0 to below 1, and without --threshold.")
@@ -93,7 +93,7 @@ def evaluate(
     decisions = scored.decide(rule, threshold)
     results = list(predictions(decisions, run.classes))
     pooling = Pooling.of(run.classes, study.severity, scored.training.images)
-    cases = _cases(scored, results, pooling, study.per)
+    cases = _cases(scored, results, pooling, study)
     metrics = summarise(scored, rule, decisions, threshold is not None)
     metrics |= study_blocks(scored, decisions, study, pooling, cases)
     metrics["methods"] = methods_paragraph(run, metrics)
@@ -112,11 +112,10 @@ def evaluate(
     return Evaluation(metrics, folder)
 
 
-def _cases(scored: ScoredSet, results: Sequence[Prediction], pooling: Pooling, per: str) -> dict[str, Case]:
+def _cases(scored: ScoredSet, results: Sequence[Prediction], pooling: Pooling, study: Study) -> dict[str, Case]:
     images, classes = scored.images, scored.run.classes
-    names = images.patients.tolist() if per == PATIENT else column_named(per, scored.columns, "per")
     cases = {}
-    for name, rows in rows_by_name(names).items():
+    for name, rows in study.cases(images.patients.tolist(), scored.columns).items():
         label = pooling.label([classes[label] for label in images.labels[rows]])
         cases[name] = Case(rows, label, pooling.diagnose([results[row] for row in rows]))
     return cases

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from mcua_jax.data.bags import read_bag
-from mcua_jax.data.dataset import ImageSource, columns_of, rows_by_name
+from mcua_jax.data.dataset import ImageSource, columns_of
 from mcua_jax.data.images import decode
 from mcua_jax.data.inputs import Key, list_examples
 from mcua_jax.data.memory import ImageBatch
@@ -13,7 +13,7 @@ from mcua_jax.data.scan import note_other_shapes
 from mcua_jax.errors import UnreadableImage, UserError
 from mcua_jax.evaluation.diagnosis import Diagnosis, Pooling, write_diagnoses
 from mcua_jax.evaluation.predictions import Prediction, write_predictions
-from mcua_jax.evaluation.study import PATIENT, Groups, Study, column_named
+from mcua_jax.evaluation.study import PATIENT, Groups, Study
 from mcua_jax.files import PathLike
 from mcua_jax.pipelines.classifier import Classifier, Prepared
 from mcua_jax.progress import progress, read_ahead
@@ -51,8 +51,7 @@ def predict(
     study = Study.of(run.classes, groups, severity, per)
     keys, examples = zip(*list_examples(inputs), strict=True)
     columns = columns_of(examples)
-    names = [one.patient for one in examples] if study.per == PATIENT else column_named(study.per, columns, "per")
-    cases = rows_by_name(names)
+    cases = study.cases([example.patient for example in examples], columns)
     if out is not None:
         out = Path(out).expanduser()
         _check_out(out, b"path,prediction,referral,best_guess,")

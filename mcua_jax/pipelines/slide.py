@@ -18,7 +18,7 @@ from mcua_jax.evaluation.slide_outputs import Field, summarise_slide, to_geojson
 from mcua_jax.evaluation.study import Study
 from mcua_jax.files import PathLike, replacing, write_json
 from mcua_jax.pipelines.classifier import Classifier, Prepared, require_images
-from mcua_jax.progress import progress, read_ahead
+from mcua_jax.progress import log, progress, read_ahead
 from mcua_jax.run import Run
 from mcua_jax.tiling import Size
 
@@ -64,6 +64,9 @@ def classify_slide(
         model_mpp = _known(model_mpp, stored_mpp, "model_mpp", "the training images")
         slide_mpp = _known(slide_mpp, source.microns_per_pixel, "slide_mpp", str(slide))
         field_size = _field_size(run, source, model_mpp / slide_mpp)
+        log.info(
+            f"At {slide_mpp:.3g} microns per pixel, a field is {field_size[0]}x{field_size[1]} pixels of the slide."
+        )
         out.mkdir(parents=True, exist_ok=True)
         results, overview = _classify_fields(Classifier(run, threshold), source, field_size, slide_mpp)
 

@@ -120,7 +120,7 @@ class Decisions:
         scaled = apply_temperature(self.probabilities, temperatures)
         return replace(self, probabilities=scaled, temperatures=self.temperatures * temperatures)
 
-    @property
+    @cached_property
     def classes(self) -> Int[np.ndarray, " image"]:
         return self.probabilities.argmax(axis=-1)
 
