@@ -14,6 +14,7 @@ from flax.traverse_util import path_aware_map
 from mcua_jax import load_config
 from mcua_jax.config import resolve
 from mcua_jax.data import quality, synthetic
+from mcua_jax.data.sources import open_source
 from mcua_jax.models.graph import Variables
 from mcua_jax.run import CROSS_VALIDATION, Images, Logits, Provenance, Run
 
@@ -122,3 +123,16 @@ def run_from_logits(folder, logits, labels, folds, classes=("a", "b", "c"), pres
     patches = {branch.name: logits[:, None, :, 0] for branch in config.branches}
     run.save_logits(CROSS_VALIDATION, Logits({config.gate.samplers[0]: logits[:, None]}, patches))
     return run
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    return root
+
+
+def listed(source):
+    dataset = open_source(source)
+    names = np.array(dataset.classes)[dataset.labels(dataset.classes)]
+    return [(e.path, name, e.patient, e.side) for e, name in zip(dataset.examples, names, strict=True)]
