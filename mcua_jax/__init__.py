@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mcua_jax.data.memory import in_memory as in_memory
+    from mcua_jax.data.reading import DataSource as DataSource
     from mcua_jax.errors import UserError as UserError
     from mcua_jax.model import Model as Model
     from mcua_jax.model import init as init
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `--help` and `eval` do not wait for JAX.
 _HOMES = {
     "UserError": "errors",
+    "DataSource": "data.reading",
     "in_memory": "data.memory",
     "load_config": "presets",
     **dict.fromkeys(("Model", "init", "load"), "model"),

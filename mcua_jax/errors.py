@@ -1,6 +1,9 @@
 """Failures that the user can mend."""
 
-from collections.abc import Iterable
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 
 class UserError(Exception):
@@ -28,3 +31,13 @@ class UnreadableImage(UserError):
 
 class WholeSlide(UnreadableImage):
     """Too large to be one field."""
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, ValueError, KeyError, TypeError, AttributeError, zipfile.BadZipFile) as error:
+        raise UserError(
+            f"{path} is missing or damaged. Restore it from a copy, or train in a new --workdir."
+        ) from error

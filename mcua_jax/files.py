@@ -5,15 +5,19 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
 PathLike = str | os.PathLike[str]
+Table = Mapping[str, Sequence[object]]  # the cells of each column, by its heading
 PARTIAL = ".partial-"
+_STARTED = time.time()
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]|[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")  # a lone sign, as for a receptor's status, is no formula
 
@@ -36,6 +40,18 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def is_partial(path: Path) -> bool:
+    return path.name.startswith(PARTIAL) or ".orbax-checkpoint-tmp" in path.name
+
+
+def remove_partial(folder: Path, pattern: str = "**/*") -> None:
+    """Removes what an earlier, killed process was writing. Anything newer than this process may be another's work."""
+    for path in list(filter(is_partial, folder.glob(pattern))):
+        with suppress(OSError):
+            if path.stat().st_mtime < _STARTED:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
@@ -51,6 +67,10 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
         writer = csv.writer(file)
         writer.writerow(map(_inert, header))
         writer.writerows([_inert(cell) for cell in row] for row in rows)
+
+
+def write_table(path: Path, table: Table) -> None:
+    write_csv(path, list(table), zip(*table.values(), strict=True))
 
 
 def _inert(cell: object) -> object:

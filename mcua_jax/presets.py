@@ -31,13 +31,18 @@ def load_config(source: PathLike | Config, overrides: Mapping[str, Any] | None =
     'random'
     """
     fields = to_dict(source if isinstance(source, Config) else _read(str(source)))
-    for name, value in (overrides or {}).items():
+    overrides = overrides or {}
+    for name, value in overrides.items():
         path = name.split(".")
         if path[0] == "samplers" and len(path) > 2:
             # Only the sampler knows its settings, and it checks them. Its name may hold a dot.
             fields["samplers"].setdefault(".".join(path[1:-1]), {})[path[-1]] = _parse(value, None)
         else:
             _assign(fields, path, value, name)
+    for stage in ("finetune", "context"):
+        # `steps` replaces `epochs`, so a preset's steps would undo the epochs that were asked for.
+        if f"{stage}.epochs" in overrides and f"{stage}.steps" not in overrides:
+            fields[stage]["steps"] = None
     return from_dict(fields)
 
 

@@ -3,8 +3,7 @@
 import hashlib
 import json
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -13,12 +12,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from mcua_jax import ledger
 from mcua_jax.config import Config
 from mcua_jax.data.dataset import Columns, Dataset
 from mcua_jax.data.folds import TEST
 from mcua_jax.data.scan import Scan
-from mcua_jax.errors import UserError
-from mcua_jax.files import PathLike, replacing, write_csv, write_json
+from mcua_jax.errors import UserError, reading
+from mcua_jax.files import PathLike, is_partial, replacing, write_json, write_table
 from mcua_jax.presets import from_stored, to_dict
 from mcua_jax.tiling import Size
 
@@ -176,8 +176,7 @@ class Run:
     def start(self, images: Images, thumbnails: Sequence[bytes]) -> None:
         """Writes what is known before training."""
         self.save_config()
-        identities = images.identities(self.classes)
-        write_csv(self.folder / "folds.csv", list(identities), zip(*identities.values(), strict=True))
+        write_table(self.folder / "folds.csv", images.identities(self.classes))
         write_arrays(self.folder / "images.npz", vars(images))
         with replacing(self.folder / "thumbnails.zip") as scratch, zipfile.ZipFile(scratch, "w") as archive:
             for row, thumbnail in enumerate(thumbnails):
@@ -189,6 +188,11 @@ class Run:
 
     def checkpoint(self, branch: str, name: str) -> Path:
         return self.folder / "checkpoints" / branch / name
+
+    def checkpoint_paths(self) -> list[Path]:
+        """Those that are whole."""
+        found = [*self.folder.glob("checkpoints/*/backbone"), *self.folder.glob("checkpoints/*/fold*/*")]
+        return sorted(path for path in found if not is_partial(path))
 
     def draws_paths(self, sampler: str, branch: str = "*", fold: int | str = "*") -> list[Path]:
         """The checkpoints of a sampler's draws. Format 1 kept them inside those of the networks."""
@@ -252,9 +256,13 @@ class Run:
     def save_logits(self, side: str, logits: Logits) -> None:
         """Held-out logits are stored without the model axis, as `[image, member, sample, class]`."""
         arrays = {name: x[:, 0] if side == CROSS_VALIDATION else x for name, x in logits.flat().items()}
-        write_arrays(self._logits_file(side), arrays)
+        file = self._logits_file(side)
+        ledger.forget(self.folder, [file])
+        write_arrays(file, arrays)
+        ledger.record(self.folder, [file])
 
     def logits(self, side: str) -> Logits:
+        ledger.require_own(self.folder, f"logits/{side}")
         arrays = read_arrays(self._logits_file(side))
         return Logits.unflatten({name: x[:, None] if side == CROSS_VALIDATION else x for name, x in arrays.items()})
 
@@ -274,13 +282,3 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     with reading(path), np.load(path) as arrays:
         return dict(arrays)
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
-        raise UserError(
-            f"{path} is missing or damaged. Restore it from a copy, or train in a new --workdir."
-        ) from error

@@ -80,8 +80,10 @@ def locked(folder: Path, folds: Iterable[int]) -> Iterator[None]:
             for fold in folds:
                 stack.enter_context(filelock.FileLock(folder / f".lock{fold}").acquire(blocking=False))
         except filelock.Timeout as error:
-            remedy = "Wait for it, or choose another --workdir"
-            raise UserError(f"{folder} is in use by another process. {remedy}.") from error
+            raise UserError(
+                f"{folder} is in use by another process. Wait for it, or choose another --workdir.\n"
+                f"If none is running on any machine, the lock is stale: delete {folder}/.lock*"
+            ) from error
         yield
 
 

@@ -7,17 +7,31 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, TINY_FLAGS, held_out_logits, tiny, write_images
+from helpers import (
+    ROOT,
+    TINY_FLAGS,
+    contents,
+    held_out_logits,
+    noisy_logits,
+    read_csv,
+    run_from_logits,
+    tiny,
+    write_images,
+    write_manifest,
+)
 
-from mcua_jax import UserError, evaluate, predict, train
+from mcua_jax import UserError, evaluate, load_config, predict, train
 from mcua_jax.cli.main import main
 from mcua_jax.data import synthetic
 from mcua_jax.data.rows import DiskRows
-from mcua_jax.run import FORMAT_VERSION
+from mcua_jax.evaluation.certificate import save_certificate
+from mcua_jax.files import is_partial
+from mcua_jax.run import FORMAT_VERSION, Run
 from mcua_jax.training import checkpoints, finetune
 from mcua_jax.workdir import locked
 
@@ -43,6 +57,7 @@ CONTEXT = "mcua_jax.training.training_set", "", "shuffled", 14
 FEATURES = "mcua_jax.data.rows", "DiskRows", "write", 36 + 2
 # Orbax finalises a checkpoint when its files are written and just before it renames their folder.
 SAVING = "orbax.checkpoint", "PyTreeCheckpointHandler", "finalize", 3
+WRITING = "pathlib", "Path", "replace", 3
 ENDING = "mcua_jax.pipelines.train", "", "_save_logits", 1
 
 
@@ -60,6 +75,7 @@ def slow(*values):
         slow(CONTEXT, signal.SIGKILL, "fold1/context0 from step 3"),
         slow(FEATURES, signal.SIGKILL, ""),
         slow(FEATURES, signal.SIGTERM, ""),
+        slow(WRITING, signal.SIGKILL, ""),
         slow(ENDING, signal.SIGKILL, ""),
     ],
 )
@@ -76,6 +92,7 @@ def test_a_stopped_run_resumes_to_the_same_result(point, number, resumed, traine
     train(tiny(), manifest, tmp_path)
     assert resumed in caplog.text
     np.testing.assert_array_equal(held_out_logits(tmp_path), held_out_logits(trained))
+    assert not list(filter(is_partial, tmp_path.rglob("*")))
 
 
 def test_a_finished_run_is_not_trained_again(run_copy, manifest):
@@ -110,7 +127,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path, manifest, name):
 
 
 def test_a_folder_in_use_is_refused(tmp_path, manifest):
-    with locked(tmp_path, [1]), pytest.raises(UserError, match="in use"):
+    with locked(tmp_path, [1]), pytest.raises(UserError, match=r"(?s)in use.*stale: delete"):
         train(tiny(), manifest, tmp_path)
 
 
@@ -161,6 +178,145 @@ def test_a_full_disk_is_named_and_the_run_resumes(trained, manifest, tmp_path, m
             assert main(command) == 1 and message in capsys.readouterr().err
     assert main(command) == 0
     np.testing.assert_array_equal(held_out_logits(tmp_path), held_out_logits(trained))
+
+
+# Runs `train` on a small disk, and fills it at the first call of each function in turn. Then it frees it and goes on.
+FILLER = """
+import contextlib, importlib, io, os, shutil, sys, threading
+from mcua_jax.cli.main import main
+disk, kept, stages, *arguments = sys.argv[1:]
+for stage in stages.split():
+    module, name = stage.rsplit(".", 1)
+    module = importlib.import_module(f"mcua_jax.{module}")
+    original = getattr(module, name)
+    def filling(*args, **kwargs):
+        with contextlib.suppress(OSError), open(f"{disk}/ballast", "ab", buffering=0) as ballast:
+            while True:
+                ballast.write(bytes(4096))
+        return original(*args, **kwargs)
+    setattr(module, name, filling)
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        status = main(arguments)
+    setattr(module, name, original)
+    os.remove(f"{disk}/ballast")
+    error = said.getvalue().partition("Error: ")[2]
+    assert status == 1 and "Traceback" not in said.getvalue(), (stage, said.getvalue())
+    assert "No space left" in error or "disk is full" in error, (stage, error)
+assert main(arguments) == 0
+shutil.copytree(f"{disk}/run", kept)
+"""
+STAGES = (
+    "pipelines.train.scanned pipelines.train._train_folds training.stages.finetune training.finetune.shuffled "
+    "training.stages.training_sets training.stages.fit_members training.stages.draw_from_posterior "
+    "training.stages.score pipelines.train.add_references pipelines.train._save_logits pipelines.train.evaluate"
+)
+
+
+@pytest.mark.slow
+def test_a_disk_that_really_fills_in_any_stage_is_named_and_the_run_resumes(trained, manifest, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    on_small_disk = ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs -o size=40m none "{disk}" && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*on_small_disk, "true"]).returncode:
+        pytest.skip("needs a mount namespace of its own")
+    flags = [*TINY_FLAGS, f"--data={manifest}", f"--workdir={disk}/run"]
+    command = [*on_small_disk, sys.executable, "-c", FILLER, disk, tmp_path / "kept", STAGES, "train", *flags]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    np.testing.assert_array_equal(held_out_logits(tmp_path / "kept"), held_out_logits(trained))
+
+
+def test_predict_never_erases_what_a_user_added(trained, tmp_path):
+    write_images(tmp_path / "new", 1, first_seed=60)
+    predict(trained, tmp_path / "new", out := tmp_path / "answers.csv", groups={"abnormal": ["crowded", "glandular"]})
+    predict(trained, tmp_path / "new", out)
+    before = write_manifest(out, [row | {"p_athologist": "agrees"} for row in read_csv(out)]).read_bytes()
+    with pytest.raises(UserError, match="would be lost: p_athologist"):
+        predict(trained, tmp_path / "new", out)
+    assert out.read_bytes() == before
+
+
+def test_eval_keeps_a_table_that_a_user_added_to(run_copy):
+    table = run_copy / "predictions.csv"
+    before = write_manifest(table, [row | {"note": "fold"} for row in read_csv(table)]).read_bytes()
+    evaluate(run_copy)
+    assert (run_copy / "predictions.edited1.csv").read_bytes() == before and "note" not in read_csv(table)[0]
+
+
+def test_eval_with_out_writes_nothing_in_the_run_and_nothing_over_a_users_files(run_copy, tmp_path):
+    before = contents(run_copy), sorted(run_copy.rglob("*"))
+    for _ in range(2):
+        assert evaluate(run_copy, score="entropy", out=tmp_path / "results").report == tmp_path / "results/report.html"
+    assert (contents(run_copy), sorted(run_copy.rglob("*"))) == before
+    (tmp_path / "patients.csv").write_text("path,label\n")
+    for out, message in ((tmp_path, "did not write"), (run_copy, "is a run folder")):
+        with pytest.raises(UserError, match=message):
+            evaluate(run_copy, out=out)
+
+
+@pytest.mark.parametrize("part", ["logits/cross_validation.npz", "familiarity.npz", "checkpoints/tiny/fold1/head"])
+def test_a_part_of_another_run_is_named(run_copy, demo, part, tmp_path):
+    if part.startswith("logits"):
+        logits = Run.open(run_copy).logits("cross_validation")
+        other = replace(Run.open(run_copy), folder=tmp_path / "other")
+        other.save_logits("cross_validation", logits[::-1])
+    source = (other if part.startswith("logits") else demo).folder / part
+    if source.is_dir():
+        shutil.rmtree(run_copy / part)
+    (shutil.copytree if source.is_dir() else shutil.copy)(source, run_copy / part)
+    with pytest.raises(UserError, match=f"{part} is from another run"):
+        predict(run_copy, [synthetic.draw(0, 99)])
+
+
+def test_logits_that_do_not_fit_are_named_without_a_ledger(tmp_path):
+    labels = np.arange(30) % 3
+    run_from_logits(tmp_path, noisy_logits(labels[:20]), labels, np.arange(30) // 6)
+    with pytest.raises(UserError, match="from another run"):
+        evaluate(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "edit", [{"threshold": 0.9}, {"threshold": "high"}, {"max_error": 0.01}, {"checksum": None}, []]
+)
+def test_an_edited_certificate_is_refused(run_copy, edit):
+    save_certificate(run := Run.open(run_copy), {"threshold": 0.1, "max_error": 0.05})
+    stored = json.loads(run.calibration_file.read_text())
+    run.calibration_file.write_text(json.dumps(stored | edit if edit else [1]))
+    with pytest.raises(UserError, match="has been edited"):
+        predict(run_copy, [synthetic.draw(0, 99)])
+
+
+def test_a_failed_calibration_says_which_certificate_stands(run_copy, tmp_path, capsys):
+    save_certificate(Run.open(run_copy), {"threshold": 0.125, "max_error": 0.2})
+    data = write_manifest(tmp_path / "m.csv", write_images(tmp_path, 2, first_seed=60))
+    assert main(["calibrate", f"--workdir={run_copy}", f"--data={data}"]) == 0
+    assert "still stands: threshold 0.125, for an error of at most 20%" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["audit", "train", "eval", "calibrate", "predict"])
+@pytest.mark.parametrize("name", ["png", "h5"])
+def test_a_manifest_in_which_no_file_is_readable(command, name, run_copy, tmp_path, capsys):
+    rows = [{"path": f"{n}.{name}", "label": synthetic.CLASSES[n % 3], "patient": n} for n in range(300)]
+    data = write_manifest(tmp_path / "m.csv", rows)
+    flags = {
+        "audit": [f"--data={data}"],
+        "train": [*TINY_FLAGS, f"--data={data}", f"--workdir={tmp_path}/new"],
+        "predict": [f"--workdir={run_copy}", f"--out={tmp_path}/a.csv", str(data)],
+    }
+    assert main([command, *flags.get(command, [f"--workdir={run_copy}", f"--data={data}"])]) == 1
+    assert 0 < len(capsys.readouterr().err.partition("Error: ")[2]) < 1000
+
+
+def test_a_closed_pipe_gets_one_line():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, "-m", "mcua_jax", "--help"], cwd=ROOT, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr.count(b"\n")) == (141, 1)
+
+
+def test_epochs_take_effect_where_the_preset_has_steps():
+    assert load_config("demo", {"finetune.epochs": 2}).finetune.steps is None
+    assert load_config("demo", {"context.epochs": 2, "context.steps": 7}).context.steps == 7
 
 
 def test_divergence_stops_with_the_setting_to_lower(manifest, tmp_path):

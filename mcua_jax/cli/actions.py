@@ -1,12 +1,12 @@
 """What each command does: it calls a public function, prints the result, and returns the exit status."""
 
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import mcua_jax
-from mcua_jax.errors import UserError
+from mcua_jax.errors import UserError, first_few
 
 if TYPE_CHECKING:
     from mcua_jax.evaluation.predictions import Prediction
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 class Invocation(NamedTuple):
     options: dict[str, Any]
-    inputs: list[str]
+    inputs: list[Any]
     overrides: dict[str, str]
 
 
@@ -112,9 +112,12 @@ def predict(call: Invocation) -> int:
 
         counts = Counter(one.diagnosis or f"referred ({one.referral})" for one in results.diagnoses.values())
         print(f"By {call.options['per']}: {_listed(counts)}.\nWrote {diagnoses_file(call.options['out'])}")
-    unreadable = [f"{path} is {result.referral}." for path, result in results.items() if result.is_unreadable]
-    for line in unreadable:
-        print(f"Error: {line}", file=sys.stderr)
+    unreadable = defaultdict(list)
+    for path, result in results.items():
+        if result.is_unreadable:
+            unreadable[result.referral].append(path)
+    for reason, paths in unreadable.items():
+        print(f"Error: {first_few(paths)} {'is' if len(paths) == 1 else 'are'} {reason}.", file=sys.stderr)
     return 1 if unreadable else 0
 
 
@@ -140,7 +143,8 @@ def calibrate(call: Invocation) -> int:
         remedy = f"about {result.more_patients} more patients needed"
         if result.more_patients is None:
             remedy = "these images exceed the bound at every threshold, so more patients would not help"
-        print(f"Cannot certify: {remedy}.\nThe goal was {goal}, from {result.patients} patients. Nothing was changed.")
+        print(f"Cannot certify: {remedy}.\nThe goal was {goal}, from {result.patients} patients.")
+        print(_standing_certificate(call.options["workdir"]))
     else:
         value = f"threshold {result.threshold:.3g}" if result.threshold < 1e300 else "answering however uncertain"
         print(f"Certified {value} for {goal}. `predict` now uses it.")
@@ -149,6 +153,16 @@ def calibrate(call: Invocation) -> int:
             print(f"Of the answered images with {name}, {percent(rate)} were missed.")
         print("The bound assumes independent patients, drawn as future ones will be, and weighs each patient equally.")
     return 0
+
+
+def _standing_certificate(workdir: str) -> str:
+    from mcua_jax.evaluation.certificate import goal_of, read_certificate
+    from mcua_jax.run import Run
+
+    earlier = read_certificate(Run.open(workdir))
+    if earlier is None:
+        return "The run has no certificate, so `predict` keeps its usual threshold."
+    return f"The earlier certificate still stands: threshold {earlier['threshold']:.3g}, for {goal_of(earlier)}."
 
 
 def explain(call: Invocation) -> int:

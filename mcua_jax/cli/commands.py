@@ -33,7 +33,16 @@ class Command(NamedTuple):
 
 _SAMPLERS = "laplace, swag, sgld, sghmc, meanfield_vi, nuts, deep_ensemble, deterministic, mc_dropout"
 _RUN = Flag("workdir", "The folder of a finished run.", required=True)
-_DATA = Flag("data", "Class folders, a CSV manifest, bach, breakhis, grading or tfds:NAME.")
+_DATA = Flag("data", "Class folders, a manifest, bach, breakhis, grading or tfds:NAME.")
+READING = (
+    Flag("path_column", "The manifest's column of files, if it is not found by its heading."),
+    Flag("patient_column", "Its column of patients, or none."),
+    Flag("patient_pattern", r"A regular expression that finds the patient in a file's name, as ^(\d+)_ does."),
+    Flag("label_column", "Its column of classes."),
+    Flag("split_column", "Its column that says train or test, or none."),
+    Flag("fold_column", "Its column of folds, or none."),
+    Flag("layout", "What the levels of a folder are, as in class/patient or patient/class."),
+)
 _FOLDER = Flag("out", "The folder to write to.", required=True)
 _THRESHOLD = Flag("threshold", "Refer at this uncertainty, in place of the run's own.", flags.DEFINE_float)
 _LEAKS = Flag("allow_leaks", "Score images or patients seen in training, and stamp every output.", flags.DEFINE_bool)
@@ -50,6 +59,7 @@ COMMANDS = {
         (
             Flag("config", "A preset or a file. Default: best, or laptop on a CPU. --config.FIELD=VALUE sets a field."),
             _DATA,
+            *READING,
             Flag("workdir", "The run folder. Default: runs/CONFIG-DATA."),
             Flag("fold", "Train only this fold, numbered from 0, as one job of an array.", flags.DEFINE_integer),
             _LEAKS,
@@ -64,6 +74,8 @@ COMMANDS = {
         (
             _RUN,
             _DATA,
+            *READING,
+            Flag("out", "A folder for the results, in place of the run's. The run may then be read-only."),
             _THRESHOLD,
             Flag("target_referral", "The share of images to refer, in place of the config's.", flags.DEFINE_float),
             Flag("compare", "Other runs on the same images, separated by commas.", flags.DEFINE_list, []),
@@ -87,6 +99,7 @@ COMMANDS = {
             _RUN,
             Flag("sampler", f"{_SAMPLERS} or your own. --config.samplers.NAME.SETTING=VALUE tunes it.", required=True),
             Flag("data", "What the run was trained on. Needed only if the cache no longer has its features."),
+            *READING,
             _PLUGIN,
         ),
     ),
@@ -102,6 +115,7 @@ COMMANDS = {
             Flag("baseline", "The row that differences are taken from. Default: the first."),
             Flag("calibrated", "Apply cross-fitted temperature scaling before NLL, Brier and ECE.", flags.DEFINE_bool),
             Flag("data", "A labelled set that every run scores, in place of its own held-out images."),
+            *READING,
             _LEAKS,
             _PLUGIN,
         ),
@@ -112,14 +126,27 @@ COMMANDS = {
         "Classify or refer new images, from files, folders or a manifest.",
         "mcua predict --workdir=runs/first --out=answers.csv new_images/",
         actions.predict,
-        (_RUN, Flag("out", "The CSV file to write.", required=True), _THRESHOLD, _GROUP, _SEVERITY, _PER, _PLUGIN),
+        (
+            _RUN,
+            Flag("out", "The CSV file to write.", required=True),
+            _THRESHOLD,
+            _GROUP,
+            _SEVERITY,
+            _PER,
+            *READING[:3],
+            _PLUGIN,
+        ),
         "FILE_OR_FOLDER ...",
     ),
     "audit": Command(
         "Check a data set for blank images, duplicates, conflicting labels and leaks.",
         "mcua audit --data=manifest.csv",
         actions.audit,
-        (_DATA._replace(required=True), Flag("magnification", "For BreakHis: 40, 100, 200, 400 or all.", default="40")),
+        (
+            _DATA._replace(required=True),
+            *READING,
+            Flag("magnification", "For BreakHis: 40, 100, 200, 400 or all.", default="40"),
+        ),
         runs_models=lambda options: False,
     ),
     "calibrate": Command(
@@ -129,6 +156,7 @@ COMMANDS = {
         (
             _RUN,
             _DATA._replace(required=True),
+            *READING,
             Flag("max_error", "The largest error. Default: 0.05, unless --max_miss is given.", flags.DEFINE_float),
             Flag("max_miss", "The largest missed share of a --group's answered images.", flags.DEFINE_float),
             _GROUP,

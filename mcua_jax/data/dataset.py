@@ -17,6 +17,7 @@ from mcua_jax.errors import UserError, first_few
 # A file, a function that returns an encoded image, or an image that is already in memory.
 ImageSource = Path | Callable[[], IO[bytes]] | Image.Image | np.ndarray
 Columns = dict[str, list[str]]
+_MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "-", "?"}
 _SIDE = re.compile(r"(train|test|val)(ing|id|idation)?[_-]?(set|data|images)?")
 
 
@@ -24,7 +25,7 @@ _SIDE = re.compile(r"(train|test|val)(ing|id|idation)?[_-]?(set|data|images)?")
 class Example:
     """`patient` is empty when unknown. `side` is empty, `train`, `validation` or `test`.
 
-    `cells` are those of a manifest's further columns, by their headings.
+    `cells` are those of a manifest's further columns, by their headings. `fold` is empty unless it is given.
     """
 
     path: str
@@ -33,6 +34,7 @@ class Example:
     patient: str = ""
     side: str = ""
     cells: tuple[tuple[str, str], ...] = ()
+    fold: str = ""
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,15 @@ def columns_of(examples: Sequence[Example]) -> Columns:
 def name_key(name: str) -> str:
     """Equal for labels or patients that differ only by case, spaces or Unicode form."""
     return "".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def is_missing(cell: str) -> bool:
+    return name_key(cell) in _MISSING
+
+
+def is_unknown(patient: str) -> bool:
+    """`none` and `unknown` can be classes, but not patients."""
+    return is_missing(patient) or name_key(patient) in ("none", "unknown")
 
 
 def natural_order(name: str) -> list[str | int]:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int
 
-from mcua_jax.data.dataset import number_patients
+from mcua_jax.data.dataset import Dataset, name_key, natural_order, number_patients
 from mcua_jax.data.duplicates import connected
-from mcua_jax.errors import UserError
+from mcua_jax.errors import UserError, first_few
 
 TEST = -1  # the fold of an image that no model trains on
 
@@ -60,6 +60,48 @@ def assign_folds(
     if len(np.unique(folds)) < count:
         raise UserError(f"A few patients supply too many of the images to fill {count} folds. Lower --config.folds.")
     return folds
+
+
+def given_folds(dataset: Dataset) -> Int[np.ndarray, " image"] | None:
+    """The folds that the data states, numbered from 0 in the natural order of their names."""
+    keys = [name_key(example.fold) for example in dataset.examples]
+    is_test = dataset.test_side
+    names = sorted({key for key, test in zip(keys, is_test, strict=True) if not test}, key=natural_order)
+    if names in ([], [""]):
+        return None
+    if "" in names or len(names) < 2:
+        raise UserError(
+            f"{dataset.name} needs a fold for every training image, and two folds. Or pass --fold_column=none."
+        )
+    numbers = {name: number for number, name in enumerate(names)}
+    return np.array([TEST if test else numbers[key] for key, test in zip(keys, is_test, strict=True)], np.int32)
+
+
+def require_trainable(
+    folds: Int[np.ndarray, " image"], labels: Int[np.ndarray, " image"], classes: Sequence[str]
+) -> None:
+    for label, name in enumerate(classes):
+        if len(np.unique(folds[(labels == label) & (folds != TEST)])) < 2:
+            raise UserError(
+                f"Class {name!r} is in fewer than two of the given folds, so some model would never see it. "
+                "Change the folds, or pass --fold_column=none."
+            )
+
+
+def fold_leaks(dataset: Dataset, patients: Sequence[str], copies: Int[np.ndarray, "pair 2"]) -> list[str]:
+    """A sentence if the folds that the data states divide any patient or set of copies."""
+    folds = given_folds(dataset)
+    if folds is None:
+        return []
+    rows = np.flatnonzero(folds != TEST)
+    groups = group_images(patients, copies)[rows]
+    group_of_pair, _ = np.unique([groups, folds[rows]], axis=1)
+    found, first_rows = np.unique(groups, return_index=True)
+    divided = rows[first_rows[np.bincount(group_of_pair)[found] > 1]]
+    names = [patients[row] or dataset.examples[row].path for row in divided]
+    return (
+        [f"{len(names)} patients or pictures are in several of the given folds: {first_few(names)}."] if names else []
+    )
 
 
 def split_name(patients: Sequence[str]) -> str:

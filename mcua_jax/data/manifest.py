@@ -1,108 +1,117 @@
-"""Reading a manifest as spreadsheets, R and pandas save it."""
+"""From a manifest's rows to examples."""
 
-import csv
-import io
+import os
 import re
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePosixPath
 
-from mcua_jax.data.dataset import Example, ImageSource, name_key, side_named
-from mcua_jax.errors import UserError
-from mcua_jax.progress import log
+from mcua_jax.data.dataset import Example, ImageSource, is_missing, is_unknown, name_key, side_named
+from mcua_jax.data.folders import LISTED_SUFFIXES
+from mcua_jax.data.headings import find_meanings, is_header
+from mcua_jax.data.sheets import read_sheet
+from mcua_jax.errors import UserError, first_few
 
-MANIFEST_SUFFIXES = frozenset({".csv", ".tsv", ".txt"})
-_COLUMNS = ("path", "label", "patient", "split")
-_MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "-", "?"}
-_HEADER_SEARCH_LINES = 20
+_SEARCH_DEPTH = 3
 
 
-def read_manifest(file: Path, labelled: bool = True) -> list[Example]:
-    """Columns `path` and `label`, optionally `patient` and `split`. Paths are relative to the file.
+def read_manifest(file: Path, stated: Mapping[str, str] | None = None, labelled: bool = True) -> list[Example]:
+    """Paths are relative to the file. `stated` has the heading of any column whose meaning the user has given.
 
-    Unless it is `labelled`, only `path` is needed, and every other column is kept as a further one.
+    Unless it is `labelled`, only the paths are needed, and every other column is kept as a further one.
     """
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{file} is not UTF-8 text. Save the manifest as 'CSV UTF-8'.") from error
-    delimiter, header_line, headings = _find_header(file, text, ("path", "label") if labelled else ("path",))
-    header = [name_key(heading) for heading in headings]
-    further = _further_columns(headings, _COLUMNS if labelled else ("path",))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    examples = []
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if reader.line_num <= header_line or not any(cells):
-                continue
-            where = f"{file}, line {reader.line_num}"
-            if any(cells[len(header) :]):
-                remedy = f"Quote cells that contain {delimiter!r}; in R, write it with row.names=FALSE."
-                raise UserError(f"{where} has more cells than the header. {remedy}")
-            named = dict(zip(header, cells, strict=False))
-            named["path"] = named.get("path", "").replace("\\", "/")
-            source = file.parent / named["path"]
-            example = example_from(named, source, labelled and "split" in header, where, labelled)
-            cells += [""] * (len(header) - len(cells))
-            examples.append(replace(example, cells=tuple((name, cells[index]) for name, index in further.items())))
-    except csv.Error as error:
-        raise UserError(f"{file}, line {reader.line_num}: {error}. Check its quotation marks.") from error
-    if not examples:
+    stated = stated or {}
+    # A title above the table can look like a heading for files, and seldom like both.
+    sheet = read_sheet(file, partial(is_header, stated=stated, with_label=True))
+    sheet = sheet or read_sheet(file, partial(is_header, stated=stated, with_label=False))
+    if sheet is None:
+        heading = stated.get("path", "path")
+        raise UserError(f"{file} has no header row with a column `{heading}`. Add one, or set --path_column.")
+    if not sheet.rows:
         raise UserError(f"{file} lists no images.")
-    return examples
+    columns = [list(column) for column in zip(*sheet.rows.values(), strict=True)]
+    meanings = find_meanings(file, sheet.headings, columns, stated, labelled)
+    positions = {meaning: position for meaning, position in meanings._asdict().items() if position is not None}
+    used = [position for meaning, position in positions.items() if meaning != "part"] if labelled else [meanings.path]
+    further = _further_columns(sheet.headings, used)
+
+    examples = []
+    for number, cells in sheet.rows.items():
+        named = {meaning: cells[position] for meaning, position in positions.items()}
+        named["path"] = named["path"].replace("\\", "/")
+        if is_unknown(named.get("patient", "")) and not is_unknown(named.get("part", "")):
+            # Slide 7 is not patient 7.
+            named["patient"] = ("" if meanings.patient is None else f"{sheet.headings[positions['part']]} ") + named[
+                "part"
+            ]
+        example = example_from(named, file.parent / named["path"], f"{file}, line {number}")
+        examples.append(replace(example, cells=tuple((name, cells[position]) for name, position in further.items())))
+    return _located(examples, file)
 
 
-def _find_header(file: Path, text: str, needed: tuple[str, ...]) -> tuple[str, int, list[str]]:
-    for number, line in enumerate(text.split("\n")[:_HEADER_SEARCH_LINES], 1):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter), [])
-            headings = [cell.strip().strip('"') for cell in cells]
-            header = [name_key(heading) for heading in headings]
-            if set(needed) <= set(header):
-                _check_header(file, header)
-                return delimiter, number, headings
-    names = " and ".join(f"`{name}`" for name in needed)
-    raise UserError(f"{file} has no header row with the column{'s' * (len(needed) > 1)} {names}. Add one.")
-
-
-def _further_columns(headings: list[str], used: tuple[str, ...]) -> dict[str, int]:
+def _further_columns(headings: list[str], used: list[int]) -> dict[str, int]:
     """The position of each other column that has a heading. A repeated heading gets its column's number."""
     positions: dict[str, int] = {}
-    for index, heading in enumerate(headings):
-        if heading and name_key(heading) not in used:
-            positions[f"{heading} ({index + 1})" if heading in positions else heading] = index
+    for position, heading in enumerate(headings):
+        if heading and position not in used:
+            positions[f"{heading} ({position + 1})" if heading in positions else heading] = position
     return positions
 
 
-def _check_header(file: Path, header: list[str]) -> None:
-    if repeated := [name for name in _COLUMNS if header.count(name) > 1]:
-        raise UserError(f"{file} has two columns called `{repeated[0]}`. Remove one.")
-    # Ignoring such a column would let a patient cross folds without a word.
-    for name in header if "patient" not in header else ():
-        if re.fullmatch(r"patients?[_.-]?(id|no|number|name|code)?", name):
-            raise UserError(f"{file} has a column `{name}` but no `patient`. Rename it to `patient`.")
-        if re.search("patient|case|subject", name):
-            log.warning(
-                f"{file}: the column `{name}` does not group images. If it identifies patients, rename it to `patient`."
-            )
-
-
-def example_from(
-    cells: dict[str, str], source: ImageSource, has_split: bool, where: str, labelled: bool = True
-) -> Example:
-    """From one row's cells by column. `where` names the row in a message."""
+def example_from(cells: Mapping[str, str], source: ImageSource, where: str) -> Example:
+    """From one row's cells by their meaning. `where` names the row in a message."""
     path = cells["path"]
-    label = _without_decimal(cells.get("label", ""))
-    patient = _without_decimal(cells.get("patient", ""))
-    if not path or (labelled and name_key(label) in _MISSING - {"-"}):
+    label, patient, fold = (_without_decimal(cells.get(meaning, "")) for meaning in ("label", "patient", "fold"))
+    if not path or ("label" in cells and label != "-" and is_missing(label)):
         raise UserError(f"{where} has no {'label' if path else 'path'}. Fill it in or remove the row.")
-    side = side_named(cells.get("split", "")) if has_split else ""
+    side = side_named(cells["split"]) if "split" in cells else ""
     if side is None:
-        raise UserError(f"{where} has the split {cells.get('split', '')!r}. Use train, validation or test.")
-    is_unknown = name_key(patient) in _MISSING | {"none", "unknown"}
-    return Example(path, source, label, "" if is_unknown else patient, side)
+        raise UserError(f"{where} has the split {cells['split']!r}. Use train, validation or test.")
+    if side == "test" or side_named(fold) == "test":
+        side, fold = "test", ""
+    elif "fold" in cells and side != "validation" and (is_missing(fold) or fold == "-1"):
+        raise UserError(f"{where} has no fold. Give it one or `test`, or pass --fold_column=none.")
+    return Example(
+        path, source, label, "" if is_unknown(patient) else patient, side, fold="" if is_missing(fold) else fold
+    )
 
 
 def _without_decimal(cell: str) -> str:
     """pandas writes 11 as 11.0 when its column has a gap."""
     return re.sub(r"^(\d+)[.,]0$", r"\1", cell)
+
+
+def _located(examples: list[Example], file: Path) -> list[Example]:
+    """Finds the files of ids that lack an extension and, if none is beside the manifest, that lack their folder."""
+    root = file.parent
+    lost = [row for row, example in enumerate(examples) if not os.path.isfile(root / example.path)]
+    candidates = _by_name(root, {PurePosixPath(examples[row].path).parent.as_posix() for row in lost}, depth=0)
+    keys = {row: PurePosixPath(examples[row].path).as_posix() for row in lost}
+    if len(lost) == len(examples) and not any(key in candidates for key in keys.values()):
+        candidates = _by_name(root, {"."}, _SEARCH_DEPTH)
+    located = list(examples)
+    for row, key in keys.items():
+        found = candidates.get(key, [])
+        in_class = [path for path in found if name_key(examples[row].label) in map(name_key, path.parts[:-1])]
+        found = in_class or found
+        if len(found) > 1:
+            raise UserError(f"{file}: {key} could be {first_few(sorted(found), 3)}. Give its whole path.")
+        if found:
+            located[row] = replace(examples[row], path=found[0].as_posix(), source=root / found[0])
+    return located
+
+
+def _by_name(root: Path, folders: set[str], depth: int) -> dict[str, list[PurePosixPath]]:
+    """The files in these folders and `depth` levels below, by the folder and their name, with or without extension."""
+    candidates = defaultdict(list)
+    for folder in map(PurePosixPath, folders):
+        for level in range(depth + 1):
+            for path in (root / folder).glob("*/" * level + "*.*"):
+                if path.suffix.lower() in LISTED_SUFFIXES:
+                    relative = folder / path.relative_to(root / folder).as_posix()
+                    # An OME-TIFF has two extensions.
+                    for name in {path.name, path.stem, path.stem.removesuffix(".ome")}:
+                        candidates[(folder / name).as_posix()].append(relative)
+    return candidates

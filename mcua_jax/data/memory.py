@@ -92,7 +92,7 @@ def in_memory(
     for number, source in enumerate(sources):
         name = name_of(source if isinstance(source, Path) else number)
         cells = {"path": name} | {column: cells[number] for column, cells in columns.items()}
-        examples.append(example_from(cells, source, has_split=split is not None, where=name))
+        examples.append(example_from(cells, source, where=name))
     return Dataset("memory", tuple(examples))
 
 

@@ -1,14 +1,18 @@
 """`calibration.json`: the threshold that `calibrate` has certified."""
 
+import hashlib
 import json
+import math
 from collections.abc import Mapping
+from typing import Any
 
+from mcua_jax import ledger
 from mcua_jax.errors import UserError
 from mcua_jax.evaluation.wording import certified_goal
 from mcua_jax.files import write_json
 from mcua_jax.plugins import gate_digests
 from mcua_jax.progress import log
-from mcua_jax.run import Run, reading
+from mcua_jax.run import Run
 
 
 def _referral_rules(run: Run) -> list[str]:
@@ -16,23 +20,53 @@ def _referral_rules(run: Run) -> list[str]:
     return ["quality", "tissue", "agreement", *(["familiarity"] if run.familiarity_file.exists() else [])]
 
 
+def _checksum(run: Run, content: Mapping[str, Any]) -> str:
+    """Ties the content to this run's data and backbones."""
+    backbones = {name: identity for name, identity in ledger.entries(run.folder).items() if name.endswith("/backbone")}
+    text = json.dumps([content, run.data.fingerprint, backbones], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 def save_certificate(run: Run, facts: Mapping[str, object]) -> None:
-    write_json(run.calibration_file, {**facts, "plugins": gate_digests(run.config), "rules": _referral_rules(run)})
+    content = {**facts, "plugins": gate_digests(run.config), "rules": _referral_rules(run)}
+    write_json(run.calibration_file, content | {"checksum": _checksum(run, content)})
 
 
-def certified_threshold(run: Run) -> float | None:
+def read_certificate(run: Run) -> dict[str, Any] | None:
+    """One of format 1 has neither `rules` nor a checksum, so only its numbers can be checked."""
     file = run.calibration_file
     if not file.exists():
         return None
-    with reading(file):
-        stored = json.loads(file.read_bytes())
-        if stored.get("plugins", {}).items() - gate_digests(run.config).items():
-            raise UserError(
-                f"The plugin of the score or combiner has changed since {file}. Calibrate again, or delete it."
-            )
-        goal = certified_goal(stored["max_error"], stored.get("max_miss"))
-        if stored.get("rules") == _referral_rules(run):
-            log.info(f"Using the threshold certified for {goal}.")
+    try:
+        stored = dict(json.loads(file.read_bytes()))
+        checksum = stored.pop("checksum", None)
+        if checksum is None and "rules" not in stored:
+            is_sound = 0 <= stored["threshold"] < math.inf and 0 < stored["max_error"] < 1
         else:
-            log.warning(f"The threshold was certified for {goal} under other referral rules. Calibrate again.")
-        return stored["threshold"]
+            is_sound = checksum == _checksum(run, stored)
+    except (ValueError, KeyError, TypeError):
+        is_sound = False
+    if not is_sound:
+        raise UserError(
+            f"{file} has been edited, or is from another run, so it certifies nothing.\n"
+            "Calibrate again, or delete it. To use a threshold of your own, pass --threshold."
+        )
+    return stored
+
+
+def goal_of(certificate: Mapping[str, Any]) -> str:
+    return certified_goal(certificate["max_error"], certificate.get("max_miss"))
+
+
+def certified_threshold(run: Run) -> float | None:
+    stored = read_certificate(run)
+    if stored is None:
+        return None
+    if stored.get("plugins", {}).items() - gate_digests(run.config).items():
+        file = run.calibration_file
+        raise UserError(f"The plugin of the score or combiner has changed since {file}. Calibrate again, or delete it.")
+    if stored.get("rules") == _referral_rules(run):
+        log.info(f"Using the threshold certified for {goal_of(stored)}.")
+    else:
+        log.warning(f"The threshold was certified for {goal_of(stored)} under other referral rules. Calibrate again.")
+    return stored["threshold"]

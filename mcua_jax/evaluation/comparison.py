@@ -188,6 +188,9 @@ def compare_entrants(entrants: Sequence[Entrant], patients: int, baseline: int =
     """All entrants meet the same resamples."""
     resamples = Resamples(np.arange(patients))
     by_class = entrants[0].seeds[0].tally["images"].toarray()
+    images = by_class.sum(axis=1)
+    # Two methods that gave these patients the same classes may still differ on some images of the next.
+    unseen_gap = np.sqrt(images.sum() / (images @ images))
     by_seed = [_by_seed(entrant, resamples) for entrant in entrants]
     baseline_means = by_seed[baseline].mean(axis=0)
     methods = []
@@ -200,8 +203,7 @@ def compare_entrants(entrants: Sequence[Entrant], patients: int, baseline: int =
             measures[name] = Estimate(mean, _interval(name, mean, means[1:], resamples, by_class), seed_std)
             if number != baseline:
                 gaps = means - baseline_means[:, column]
-                # Two methods that gave these patients the same classes may still differ on the next.
-                bounds = resamples.symmetric(float(gaps[0]), gaps[1:], by_class.sum(axis=1), float(name in SHARES))
+                bounds = resamples.symmetric(float(gaps[0]), gaps[1:], images, unseen_gap * (name in SHARES))
                 differences[name] = Estimate(float(gaps[0]), bounds)
         _, risks, probabilities, labels = zip(*entrant.seeds, strict=True)
         reliability = m.reliability(np.concatenate(probabilities), np.concatenate(labels))

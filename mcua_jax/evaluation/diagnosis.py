@@ -1,9 +1,8 @@
 """One diagnosis, or one referral, from the predictions for all the images of a patient or a slide."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from mcua_jax.data.dataset import rows_by_name
 from mcua_jax.data.quality import BLANK
 from mcua_jax.evaluation.policy import TOO_LITTLE_TISSUE
 from mcua_jax.evaluation.predictions import Prediction
-from mcua_jax.files import write_csv
+from mcua_jax.files import Table
 from mcua_jax.run import Images
 
 MAJORITY, WORST, UNANIMOUS = "majority", "worst", "unanimous"
@@ -31,11 +30,6 @@ class Diagnosis:
     best_guess: str
     images: int
     answered: dict[str, int]
-
-    def cells(self) -> dict[str, object]:
-        counts = {"referred_images": self.images - sum(self.answered.values())}
-        counts |= {f"n_{name}": count for name, count in self.answered.items()}
-        return {name: cell for name, cell in vars(self).items() if name != "answered"} | counts
 
 
 @dataclass(frozen=True)
@@ -110,6 +104,9 @@ def _have_one_class(images: Images) -> bool:
     return bool(by_patient) and bool(np.mean([np.ptp(labels) > 0 for labels in by_patient]) <= _MOST_MIXED_PATIENTS)
 
 
-def write_diagnoses(path: Path, per: str, rows: Mapping[str, Mapping[str, object]]) -> None:
-    """`rows` has the cells of each patient or slide, by heading."""
-    write_csv(path, [per, *next(iter(rows.values()))], ([name, *cells.values()] for name, cells in rows.items()))
+def diagnosis_table(identities: Table, found: Sequence[Diagnosis], classes: Sequence[str]) -> Table:
+    """`identities` are the leading columns."""
+    table = dict(identities)
+    table |= {name: [getattr(one, name) for one in found] for name in ("diagnosis", "referral", "best_guess", "images")}
+    table["referred_images"] = [one.images - sum(one.answered.values()) for one in found]
+    return table | {f"n_{name}": [one.answered[name] for one in found] for name in classes}

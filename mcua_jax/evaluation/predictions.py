@@ -1,12 +1,11 @@
 """The table of one row for each image, as `eval`, `predict` and `slide` write it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from mcua_jax.data.dataset import Columns, name_key
 from mcua_jax.evaluation.study import Groups
-from mcua_jax.files import write_csv
+from mcua_jax.files import Table
 from mcua_jax.uncertainty.gate import DISPUTED, UNCERTAIN, Decisions
 
 _COLUMNS = ("prediction", "referral", "best_guess", "uncertainty", "voters")
@@ -36,14 +35,13 @@ class Prediction:
         return None if self.is_unreadable else sum(self.probabilities[name] for name in classes)
 
 
-def write_predictions(
-    path: Path,
-    identities: Mapping[str, Iterable[object]],
+def prediction_table(
+    identities: Table,
     results: Sequence[Prediction],
     classes: Sequence[str],
     groups: Groups | None = None,
     further: Columns | None = None,
-) -> None:
+) -> Table:
     """`identities` are the leading columns. A further column with one of our headings gets the prefix `manifest_`."""
     table = dict(identities)
     table |= {name: [getattr(result, name) for result in results] for name in _COLUMNS}
@@ -53,7 +51,7 @@ def write_predictions(
         while name_key(heading) in map(name_key, table):
             heading = f"manifest_{heading}"
         table[heading] = cells
-    write_csv(path, list(table), zip(*table.values(), strict=True))
+    return table
 
 
 def predictions(decisions: Decisions, classes: Sequence[str]) -> Iterator[Prediction]:

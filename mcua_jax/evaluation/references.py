@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
+from mcua_jax import ledger
 from mcua_jax.data.folds import TEST
-from mcua_jax.run import Run, read_arrays, reading, write_arrays
+from mcua_jax.errors import reading
+from mcua_jax.run import Run, read_arrays, write_arrays
 from mcua_jax.uncertainty.familiarity import ByBranch, Reference
 from mcua_jax.uncertainty.scores import ImageFeatures
 
@@ -34,6 +36,7 @@ class References:
         file = run.familiarity_file
         if not file.exists():
             return None
+        ledger.require_own(run.folder, file.name)
         arrays = read_arrays(file)
 
         def stored(branch: str, fold: int) -> Reference:
@@ -72,6 +75,7 @@ def add_references(run: Run) -> None:
             distances[fold, is_scored, column] = _distances(reference, features, np.flatnonzero(is_scored))
             arrays |= {f"{branch.name}/fold{fold}/{field}": array for field, array in reference._asdict().items()}
     write_arrays(run.familiarity_file, arrays | {"distances": np.nanmedian(distances, axis=0)})
+    ledger.record(run.folder, [run.familiarity_file])
 
 
 def _at_most(rows: Int[np.ndarray, " row"], count: int) -> Int[np.ndarray, " chosen"]:

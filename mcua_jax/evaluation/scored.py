@@ -9,7 +9,7 @@ import numpy as np
 from mcua_jax.data.dataset import Columns
 from mcua_jax.data.folds import TEST
 from mcua_jax.data.tissue import tissue_shares
-from mcua_jax.errors import Unscorable
+from mcua_jax.errors import Unscorable, UserError
 from mcua_jax.evaluation.distances import FeatureDistances
 from mcua_jax.evaluation.policy import Policy, Screen, Signs
 from mcua_jax.evaluation.references import References
@@ -35,6 +35,19 @@ def members_of(logits: Logits, sampler: str, distances: Sequence[Distances]) -> 
         return list(map(Members.from_logits, logits.members[sampler].swapaxes(0, 1), distances))
     by_branch = [to_probabilities(patches).mean(axis=2) for patches in logits.patches.values()]
     return [Members(model[:, :, None]) for model in np.stack(by_branch, axis=2).swapaxes(0, 1)]
+
+
+def _require_fitting(run: Run, logits: Logits, images: int) -> None:
+    """The only check that a run without a ledger allows."""
+    config = run.config
+    shapes = {(x.shape[0], x.shape[2], x.shape[-1]) for x in logits.members.values()}
+    has_parts = set(config.gate.samplers) <= set(logits.members) and set(logits.patches) == {
+        x.name for x in config.branches
+    }
+    if not has_parts or shapes != {(images, len(config.member_names), len(run.classes))}:
+        raise UserError(
+            f"The logits in {run.folder} are from another run. Restore its own, or train in a new --workdir."
+        )
 
 
 @dataclass(frozen=True)
@@ -85,6 +98,7 @@ class ScoredSet:
         reference_distances = None if references is None else references.distances[rows]
         columns = {heading: [cells[row] for row in rows] for heading, cells in run.columns().items()}
         logits = run.logits(side)
+        _require_fitting(run, logits, len(rows))
         return cls(run, images[rows], logits, run.data, thumbnail, distances, held_out, reference_distances, columns)
 
     @property

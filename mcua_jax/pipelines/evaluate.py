@@ -9,21 +9,24 @@ from mcua_jax.data.sources import Source, open_source
 from mcua_jax.errors import UserError
 from mcua_jax.evaluation.breakdown import Case
 from mcua_jax.evaluation.comparison import Cohort, Entrant, compare_entrants, outcome_of
-from mcua_jax.evaluation.diagnosis import Pooling, write_diagnoses
+from mcua_jax.evaluation.diagnosis import Pooling, diagnosis_table
 from mcua_jax.evaluation.figures import charts
 from mcua_jax.evaluation.headline import headline_blocks
 from mcua_jax.evaluation.methods import methods_paragraph
 from mcua_jax.evaluation.metrics import Metrics
-from mcua_jax.evaluation.predictions import Prediction, predictions, write_predictions
+from mcua_jax.evaluation.outputs import require_writable, set_aside_if_edited
+from mcua_jax.evaluation.predictions import Prediction, prediction_table, predictions
 from mcua_jax.evaluation.report import render_report
 from mcua_jax.evaluation.rule import Rule, check_threshold
 from mcua_jax.evaluation.scored import ScoredSet
 from mcua_jax.evaluation.study import PATIENT, Groups, Study
 from mcua_jax.evaluation.summary import study_blocks, summarise
-from mcua_jax.files import PathLike, replacing, write_json, write_text
+from mcua_jax.files import PathLike, replacing, write_json, write_table, write_text
 from mcua_jax.pipelines.compare import scored_set
 from mcua_jax.presets import load_config
 from mcua_jax.run import Run, write_arrays
+
+_OUTPUTS = ("metrics.json", "predictions.csv", "patients.csv", "report.html", "logits.npz")
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,12 @@ def evaluate(
     severity: Sequence[str] = (),
     per: str = PATIENT,
     by: Sequence[str] = (),
+    out: PathLike | None = None,
 ) -> Evaluation:
     """Recomputes a run's results from its saved logits, or scores `data` with its checkpoints.
 
     With any option but `compare`, the results go under `evaluations/` and the run's own stay.
+    With `out` they go to that folder, and the run may be read-only.
     `groups` names sets of classes, and `severity` orders all classes from mildest to worst. The images that share
     the column `per` get one diagnosis, and `by` names the manifest's columns to tabulate the results by.
 
@@ -82,6 +87,10 @@ def evaluate(
             raise UserError(f"--target_referral={target_referral} must be from 0 to below 1, and without --threshold.")
         run, *others = (_referring(one, target_referral) for one in (run, *others))
         variant += [f"referral_{target_referral!r}"]
+    if out is None:
+        require_writable(run.folder, "Pass --out=FOLDER for the results")
+    else:
+        out = _checked_out(out)
     if data is not None:
         data = open_source(data, run.config.magnification)
     study.require_columns(run.columns() if data is None else data.columns)
@@ -89,6 +98,7 @@ def evaluate(
     if data is not None:
         variant = [scored.data.name[:40], scored.data.fingerprint[:8], *variant]
     folder = run.folder / "evaluations" / re.sub(r"[^\w.-]", "_", "-".join(variant)) if variant else run.folder
+    folder = folder if out is None else Path(out)
 
     decisions = scored.decide(rule, threshold)
     results = list(predictions(decisions, run.classes))
@@ -100,12 +110,12 @@ def evaluate(
     compared = [scored_set(other, data, allow_leaks) for other in others]
     metrics["comparison"] = _comparison(scored, rule, metrics, compared) if others else []
 
-    _write_tables(folder, scored, results, cases, study)
-    write_json(folder / "metrics.json", metrics)
     figures = charts(metrics, scored.images.labels, decisions)
     for name, svg in figures.items():
         with replacing(folder / "figures" / f"{name}.svg") as scratch:
             scratch.write_bytes(svg)
+    _write_tables(folder, scored, results, cases, study)
+    write_json(folder / "metrics.json", metrics)
     write_text(folder / "report.html", render_report(metrics, scored, decisions, figures))
     if data is not None:
         write_arrays(folder / "logits.npz", replace(scored.logits, features={}).flat())
@@ -129,10 +139,26 @@ def _write_tables(
     further = {heading: [text] * len(results) for heading, text in stamp.items()}
     further |= {f"manifest_{name}" if name in stamp else name: cells for name, cells in scored.columns.items()}
     identities = scored.images.identities(classes)
-    write_predictions(folder / "predictions.csv", identities, results, classes, study.groups, further)
+    tables = {"predictions.csv": prediction_table(identities, results, classes, study.groups, further)}
     if cases:
-        rows = {name: {"label": case.label} | case.found.cells() | stamp for name, case in cases.items()}
-        write_diagnoses(folder / "patients.csv", study.per, rows)
+        identities = {study.per: list(cases), "label": [case.label for case in cases.values()]}
+        table = diagnosis_table(identities, [case.found for case in cases.values()], classes)
+        tables["patients.csv"] = {**table, **{heading: [text] * len(cases) for heading, text in stamp.items()}}
+    for name, table in tables.items():
+        set_aside_if_edited(folder / name, table)
+        write_table(folder / name, table)
+
+
+def _checked_out(out: PathLike) -> Path:
+    """A folder of the user's may hold files with our names, such as a manifest called patients.csv."""
+    folder = Path(out).expanduser().absolute()
+    if (folder / "config.json").exists():
+        raise UserError(f"--out={out} is a run folder, whose own results must stay. Choose another.")
+    taken = [name for name in _OUTPUTS if (folder / name).exists()]
+    if taken and not (folder / "figures/risk_coverage.svg").exists():
+        raise UserError(f"--out={out} holds a {taken[0]} that `eval` did not write. Choose a new or empty folder.")
+    require_writable(folder, "Choose another --out")
+    return folder
 
 
 def _referring(run: Run, share: float) -> Run:

@@ -1,20 +1,19 @@
 """`mcua predict`."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from mcua_jax.data.bags import read_bag
 from mcua_jax.data.dataset import ImageSource, columns_of
 from mcua_jax.data.images import decode
-from mcua_jax.data.inputs import Key, list_examples
-from mcua_jax.data.memory import ImageBatch
+from mcua_jax.data.inputs import Inputs, Key, list_examples
 from mcua_jax.data.scan import note_other_shapes
 from mcua_jax.errors import UnreadableImage, UserError
-from mcua_jax.evaluation.diagnosis import Diagnosis, Pooling, write_diagnoses
-from mcua_jax.evaluation.predictions import Prediction, write_predictions
+from mcua_jax.evaluation.diagnosis import Diagnosis, Pooling, diagnosis_table
+from mcua_jax.evaluation.outputs import require_replaceable, require_writable
+from mcua_jax.evaluation.predictions import Prediction, prediction_table
 from mcua_jax.evaluation.study import PATIENT, Groups, Study
-from mcua_jax.files import PathLike
+from mcua_jax.files import PathLike, write_table
 from mcua_jax.pipelines.classifier import Classifier, Prepared
 from mcua_jax.progress import progress, read_ahead
 from mcua_jax.run import Run
@@ -28,7 +27,7 @@ class Predictions(dict[Key, Prediction]):
 
 def predict(
     workdir: PathLike,
-    inputs: ImageBatch,
+    inputs: Inputs,
     out: PathLike | None = None,
     threshold: float | None = None,
     groups: Groups | None = None,
@@ -52,11 +51,16 @@ def predict(
     keys, examples = zip(*list_examples(inputs), strict=True)
     columns = columns_of(examples)
     cases = study.cases([example.patient for example in examples], columns)
+    paths, names = {"path": [example.path for example in examples]}, {study.per: list(cases)}
     if out is not None:
+        # A slip in `--out` must not cost an image, a manifest or the user's notes, nor show only after the work.
         out = Path(out).expanduser()
-        _check_out(out, b"path,prediction,referral,best_guess,")
+        if out.suffix.lower() != ".csv" or out.is_dir():
+            raise UserError(f"--out={out} must name a .csv file.")
+        require_writable(out.parent, "Choose another --out")
+        require_replaceable(out, prediction_table(paths, [], run.classes, study.groups, columns))
         if cases:
-            _check_out(diagnoses_file(out), b",diagnosis,referral,best_guess,")
+            require_replaceable(diagnoses_file(out), diagnosis_table(names, [], run.classes))
 
     classifier = Classifier(run, threshold)
     results = _classify(classifier, {key: example.source for key, example in zip(keys, examples, strict=True)})
@@ -66,11 +70,10 @@ def predict(
         distinct = dict.fromkeys(keys[row] for row in rows)
         results.diagnoses[name] = pooling.diagnose([results[key] for key in distinct])
     if out is not None:
-        paths = {"path": [example.path for example in examples]}
-        write_predictions(Path(out), paths, [results[key] for key in keys], run.classes, study.groups, columns)
+        by_row = [results[key] for key in keys]
+        write_table(Path(out), prediction_table(paths, by_row, run.classes, study.groups, columns))
         if cases:
-            cells = {name: diagnosis.cells() for name, diagnosis in results.diagnoses.items()}
-            write_diagnoses(diagnoses_file(out), study.per, cells)
+            write_table(diagnoses_file(out), diagnosis_table(names, list(results.diagnoses.values()), run.classes))
     return results
 
 
@@ -106,16 +109,3 @@ def _classify(classifier: Classifier, sources: Mapping[Key, ImageSource]) -> Pre
         results[key] = prediction
     note_other_shapes(sizes, run.config.branches, run.image_size)
     return Predictions({key: results[key] for key in sources})
-
-
-def _check_out(out: Path, headings: bytes) -> None:
-    """A slip in `--out` must not cost an image or a manifest, nor show only after the work is done."""
-    if out.suffix.lower() != ".csv" or out.is_dir():
-        raise UserError(f"--out={out} must name a .csv file.")
-    if out.exists() and out.stat().st_size:
-        with out.open("rb") as file:
-            if headings not in file.readline(1000):
-                raise UserError(f"{out} exists and is not an earlier output of predict. Choose another --out.")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(out.parent, os.W_OK):
-        raise UserError(f"--out={out} is in a folder that cannot be written to. Choose another.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mcua_jax import devices, kernels
+from mcua_jax import devices, kernels, ledger
 from mcua_jax.bayes.settings import configured
 from mcua_jax.config import Config
 from mcua_jax.data.scan import Scan, scanned
@@ -16,7 +16,7 @@ from mcua_jax.data.sources import Source, open_source
 from mcua_jax.errors import SamplerFailed, UserError, first_few
 from mcua_jax.evaluation.references import add_references
 from mcua_jax.evaluation.rule import Rule
-from mcua_jax.files import PathLike
+from mcua_jax.files import PathLike, remove_partial
 from mcua_jax.kernels import onednn
 from mcua_jax.pipelines.evaluate import Evaluation, evaluate
 from mcua_jax.plugins import digests_of, note_changed_plugins, sampler_label
@@ -64,6 +64,7 @@ def sample(
         else:
             add_sampler(run, sampler, checked, data)
         add_references(run)
+        remove_partial(run.folder)
         return evaluate(workdir)
 
 
@@ -145,9 +146,11 @@ def _commit(run: Run, updated: Run, staged: Run, name: str, sides: Mapping[str, 
     """The config names the sampler only while its draws and logits are whole, so a kill leaves a run that opens."""
     without = run.config.without_samplers([name])
     replace(run, config=without).save_config()
+    ledger.forget(run.folder, run.draws_paths(name))
     storage.remove_draws(run, name)
     for path in staged.draws_paths(name):
         path.rename(run.folder / path.relative_to(staged.folder))
+    ledger.record(run.folder, run.draws_paths(name))
     for side, logits in sides.items():
         stored = run.logits(side).of_samplers(without.gate.samplers)
         run.save_logits(side, replace(stored, members=stored.members | logits.members))

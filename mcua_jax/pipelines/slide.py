@@ -13,10 +13,11 @@ from mcua_jax.errors import UserError
 from mcua_jax.evaluation.diagnosis import Diagnosis, Pooling
 from mcua_jax.evaluation.heatmaps import Overview, draw_heatmaps
 from mcua_jax.evaluation.metrics import Metrics
-from mcua_jax.evaluation.predictions import Prediction, write_predictions
+from mcua_jax.evaluation.outputs import require_replaceable, require_writable
+from mcua_jax.evaluation.predictions import Prediction, prediction_table
 from mcua_jax.evaluation.slide_outputs import Field, summarise_slide, to_geojson
 from mcua_jax.evaluation.study import Study
-from mcua_jax.files import PathLike, replacing, write_json
+from mcua_jax.files import PathLike, replacing, write_json, write_table
 from mcua_jax.pipelines.classifier import Classifier, Prepared, require_images
 from mcua_jax.progress import log, progress, read_ahead
 from mcua_jax.run import Run
@@ -67,7 +68,9 @@ def classify_slide(
         log.info(
             f"At {slide_mpp:.3g} microns per pixel, a field is {field_size[0]}x{field_size[1]} pixels of the slide."
         )
-        out.mkdir(parents=True, exist_ok=True)
+        require_writable(out, "Choose another --out")
+        headings = [*Field._fields, *prediction_table({}, [], run.classes)]
+        require_replaceable(out / f"{source.path.stem}.fields.csv", headings)
         results, overview = _classify_fields(Classifier(run, threshold), source, field_size, slide_mpp)
 
     diagnosis = pooling.diagnose(list(results.values()))
@@ -76,7 +79,7 @@ def classify_slide(
     names = ("fields.csv", "geojson", *(f"{name}.png" for name in pictures), "summary.json")
     table, geojson, *picture_files, summary_file = files = [out / f"{source.path.stem}.{name}" for name in names]
     positions = {name: [getattr(field, name) for field in results] for name in Field._fields}
-    write_predictions(table, positions, list(results.values()), run.classes)
+    write_table(table, prediction_table(positions, list(results.values()), run.classes))
     write_json(geojson, to_geojson(results, run.classes, source.pyramid.origin))
     write_json(summary_file, summary)
     for file, figure in zip(picture_files, pictures.values(), strict=True):

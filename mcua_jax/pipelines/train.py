@@ -8,19 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from mcua_jax import devices, kernels, store
+from mcua_jax import devices, kernels, ledger, store
 from mcua_jax.config import Branch, Config, for_bags, resolve
-from mcua_jax.data.audit import audit_dataset
 from mcua_jax.data.dataset import Dataset
-from mcua_jax.data.folds import TEST, assign_folds, group_images, refuse_dominant_group, split_name
-from mcua_jax.data.leaks import refuse_leaks
+from mcua_jax.data.folds import given_folds
 from mcua_jax.data.scan import Scan, bag_width, holds_bags, note_other_shapes, read_sizes, scanned
 from mcua_jax.data.sources import Source, open_source
 from mcua_jax.errors import SamplerFailed, UserError, first_few
 from mcua_jax.evaluation.references import add_references
-from mcua_jax.files import PathLike
+from mcua_jax.files import PathLike, remove_partial
 from mcua_jax.kernels import onednn
 from mcua_jax.models.architecture import Spec
 from mcua_jax.models.backbone import build_backbone, load_backbone
@@ -29,10 +25,11 @@ from mcua_jax.models.branch import BranchModel
 from mcua_jax.models.graph import Variables
 from mcua_jax.pipelines.evaluate import Evaluation, evaluate
 from mcua_jax.pipelines.sample import add_sampler, is_drawn
+from mcua_jax.pipelines.splitting import split_images
 from mcua_jax.plugins import digests_of
 from mcua_jax.presets import load_config
 from mcua_jax.progress import log
-from mcua_jax.run import Images, Logits, Provenance, Run
+from mcua_jax.run import Images, Logits, Run
 from mcua_jax.tiling import Size, typical_size
 from mcua_jax.training import storage
 from mcua_jax.training.checks import check_names, check_network
@@ -78,11 +75,14 @@ def train(
     config = load_config(config or default_preset(data is not None))
     check_names(config)
     store.limit_bytes()
+    dataset = open_source("synthetic" if data is None else data, config.magnification)
+    _check_dataset(dataset)
+    if (stated := given_folds(dataset)) is not None:
+        config = replace(config, folds=int(stated.max()) + 1)
+        log.info(f"Using the {config.folds} folds that {dataset.name} states.")
     if fold is not None and fold not in range(config.folds):
         raise UserError(f"--fold={fold} must be from 0 to {config.folds - 1}.")
     folds = range(config.folds) if fold is None else [int(fold)]
-    dataset = open_source("synthetic" if data is None else data, config.magnification)
-    _check_dataset(dataset)
     sizes = read_sizes(dataset.examples)
     config, image_size = _fitted_to(config, dataset, sizes)
     default_name = config.name if data is None else re.sub(r"[^\w.-]", "_", f"{config.name}-{dataset.name}")
@@ -99,7 +99,7 @@ def train(
         branches = () if finished else config.branches
         untrained = [_start_branch(config, branch, dataset) for branch in branches]
         scan = stack.enter_context(scanned(dataset.examples, branches, folder))
-        images, provenance = _split(config, dataset, sizes, scan, allow_leaks, is_new=earlier is None)
+        images, provenance = split_images(config, dataset, sizes, scan, allow_leaks, earlier)
         run = Run(folder, config, dataset.classes, provenance, image_size, plugins=digests_of(config))
         run = _continued(run)
         devices.wait_for_hosts()
@@ -115,6 +115,7 @@ def train(
         add_references(run)
         run.save_columns(dataset.columns)
         shutil.rmtree(run.scratch, ignore_errors=True)
+        remove_partial(folder)
         return replace(evaluate(folder), failed_samplers=failures)
 
 
@@ -177,6 +178,7 @@ def _train_folds(
     devices.wait_for_hosts()
     if devices.is_writer() and len(folds) == run.config.folds:
         add_references(run)
+        ledger.record(run.folder, run.checkpoint_paths())
         _save_logits(run, images, by_branch)
     devices.wait_for_hosts()
 
@@ -215,26 +217,3 @@ def _check_dataset(dataset: Dataset) -> None:
         raise UserError(f"{dataset.name} has no training side. Mark some images as train, or drop the split.")
     if {"validation", "test"} <= {example.side for example in dataset.examples}:
         log.warning("The validation images join the training side, in which folds are cut. The test side is scored.")
-
-
-def _split(
-    config: Config, dataset: Dataset, sizes: Sequence[Size], scan: Scan, allow: bool, is_new: bool
-) -> tuple[Images, Provenance]:
-    audit = audit_dataset(dataset, sizes, scan)
-    refuse_leaks(audit.leaks, allow)
-    for warning in audit.warnings():
-        log.warning(f"{warning} `mcua audit` lists them.")
-    patients = [example.patient if config.split == "patient" else "" for example in dataset.examples]
-    labels = dataset.labels(dataset.classes)
-    training = ~dataset.test_side
-    folds = np.full(len(labels), TEST)
-    groups = group_images(patients, audit.copies)
-    if is_new:
-        names = np.array([patient or example.path for patient, example in zip(patients, dataset.examples, strict=True)])
-        refuse_dominant_group(groups[training], names[training], config.folds)
-    folds[training] = assign_folds(labels[training], groups[training], config.folds, config.fold_seed, dataset.classes)
-    images = Images.of(dataset, dataset.classes, folds, scan)
-    split = split_name(patients) if training.all() else "given"
-    return images, Provenance(
-        dataset.name, images.fingerprint(), split, dataset.synthetic, audit.leaks, dataset.microns_per_pixel
-    )

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from mcua_jax.training import checkpoints, format_1
 from mcua_jax.training.optimiser import TrainState
 
 _LOGGED_POINTS = 200
+_FLUSH_SECONDS = 30
 _HOST_SYNC_STEPS = 10
 _MEMORY_SETTINGS = {"finetune": "finetune.batch_size or branches.trained_blocks", "context": "context.batch_size"}
 
@@ -128,15 +129,33 @@ def _require_finite(task: Task, step: int, tree: Any) -> None:
 
 @contextmanager
 def _loss_log(task: Task, start: int) -> Iterator[Callable[[int, np.ndarray], None]]:
-    from tensorboardX import SummaryWriter
+    """Not a `SummaryWriter`: a full disk kills its thread, and the process then waits for that thread forever."""
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.summary import scalar
 
-    folder = str(task.run.folder / "tensorboard" / task.name)
-    with SummaryWriter(folder, purge_step=start or None, write_to_disk=devices.is_writer()) as writer:
+    if not devices.is_writer():
+        yield lambda step, losses: None
+        return
+    folder = task.run.folder / "tensorboard" / task.name
+    folder.mkdir(parents=True, exist_ok=True)
+    flushed_at = time.monotonic()
+    with closing(EventsWriter(str(folder / "events"))) as writer:
+        if start:
+            # TensorBoard then drops the points that the stopped run logged after its last checkpoint.
+            writer.write_event(
+                Event(wall_time=time.time(), step=start, session_log=SessionLog(status=SessionLog.START))
+            )
 
         def record(step: int, losses: np.ndarray) -> None:
+            nonlocal flushed_at
             endings = [f"_fold{fold}" for fold in task.folds] or [""]
             for ending, loss in zip(endings, losses.reshape(-1), strict=True):
-                writer.add_scalar(f"{task.section}/loss{ending}", loss, step)
+                summary = scalar(f"{task.section}/loss{ending}", loss)
+                writer.write_event(Event(wall_time=time.time(), step=step, summary=summary))
+            if time.monotonic() - flushed_at > _FLUSH_SECONDS:
+                writer.flush()
+                flushed_at = time.monotonic()
 
         yield record
 

@@ -18,16 +18,16 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from mcua_jax import devices
+from mcua_jax import devices, ledger
 from mcua_jax.config import Branch
-from mcua_jax.errors import UserError
+from mcua_jax.errors import UserError, reading
 from mcua_jax.files import write_json
 from mcua_jax.models.architecture import Spec
 from mcua_jax.models.backbone import Backbone, build_backbone
 from mcua_jax.models.branch import BranchModel
 from mcua_jax.models.context import Draws
 from mcua_jax.models.graph import Graph, Tree, Variables
-from mcua_jax.run import Run, reading
+from mcua_jax.run import Run
 from mcua_jax.training import checkpoints, format_1
 from mcua_jax.training.checkpoints import by_name, names_in
 
@@ -100,6 +100,7 @@ def save_backbones(run: Run, branch: str, backbones: Backbones) -> None:
 
 
 def restore_backbones(run: Run, model: BranchModel) -> Backbones:
+    ledger.require_own(run.folder, f"checkpoints/{model.branch.name}/")
     path = backbone_path(run, model.branch.name)
     stored = checkpoints.load(path)
     graph, architecture = model.backbone, model.branch.architecture

@@ -1,0 +1,108 @@
+"""Reading classes, patients and a split off the names of folders."""
+
+import itertools
+import re
+from pathlib import Path
+
+from mcua_jax.data.dataset import Example, name_key, side_named
+from mcua_jax.errors import UserError, first_few
+from mcua_jax.progress import log
+
+Folders = list[tuple[str, ...]]
+_CLASS, _PATIENT, _FOLD, _ANY = "class", "patient", "fold", "*"
+_MAGNIFICATION = re.compile(r"\d+(\.\d+)?x|x\d+")
+_NUMBERED_FOLD = re.compile(r"fold[_-]?\d+")
+_NUMBERED_CLASS = re.compile(r"(class|label|grade|gleason|isup|stage|score|type)[_-]?\d.*")
+_FEWEST_PATIENTS = 5
+# Above their classes, numbered folders need to be more than numbered classes would be.
+_FEWEST_PATIENTS_ON_TOP = 10
+
+
+def label_by_folder(root: Path, files: list[Path], layout: str | None = None) -> list[Example]:
+    """`layout` names the levels below any folders that hold everything, leaving out `train` and `test` folders."""
+    paths = [file.relative_to(root) for file in files]
+    sides, folders = _without_sides(root, paths, _unwrapped([path.parts[:-1] for path in paths]))
+    if loose := [path for path, parts in zip(paths, folders, strict=True) if not parts]:
+        raise UserError(
+            f"{root} has images in no class folder: {first_few(loose)}. Move them into one, or use a manifest."
+        )
+    levels = _stated_levels(layout) if layout else _evident_levels(root, folders)
+    if _PATIENT in levels or levels[0] != _CLASS:
+        log.info(f"The folders of {root} are read as {'/'.join(levels)}, as in {_deepest(folders)}.")
+    examples = []
+    for file, path, parts, side in zip(files, paths, folders, sides, strict=True):
+        named = {level: name.strip() for level, name in zip(levels, parts, strict=False)}
+        if _CLASS not in named:
+            raise UserError(f"{root / path} is in no class folder of the layout {'/'.join(levels)}. Move it into one.")
+        patient, fold = named.get(_PATIENT, ""), named.get(_FOLD, "")
+        examples.append(Example(path.as_posix(), file, named[_CLASS], patient, side, fold=fold))
+    return examples
+
+
+def _unwrapped(folders: Folders) -> Folders:
+    """Archives often wrap everything in a folder or two."""
+    while all(len(parts) > 1 for parts in folders) and len({parts[0] for parts in folders}) == 1:
+        folders = [parts[1:] for parts in folders]
+    return folders
+
+
+def _without_sides(root: Path, paths: list[Path], folders: Folders) -> tuple[list[str], Folders]:
+    """Split folders may lie above the classes or below them. An archive of one side often repeats its name."""
+    sides = [next(filter(None, map(side_named, parts)), "") for parts in folders]
+    if any(sides) and (outside := [path for path, side in zip(paths, sides, strict=True) if not side]):
+        raise UserError(f"{root} has split folders, and images outside them: {first_few(outside)}. Move those.")
+    return sides, _unwrapped([tuple(itertools.filterfalse(side_named, parts)) for parts in folders])
+
+
+def _stated_levels(layout: str) -> list[str]:
+    levels = [name_key(level) for level in layout.strip("/").split("/") if name_key(level) != "split"]
+    named = [level for level in levels if level != _ANY]
+    if _CLASS not in named or len(set(named)) < len(named) or set(named) - {_CLASS, _PATIENT, _FOLD}:
+        raise UserError(f"--layout={layout} must name `class` once, and may name `patient`, `fold` and `*`.")
+    return levels
+
+
+def _evident_levels(root: Path, folders: Folders) -> list[str]:
+    """Stops where the names leave a doubt, since a patient taken for a class, or missed, inflates every figure."""
+    distinct = {tuple(map(name_key, parts)) for parts in folders}
+    names = [{parts[level] for parts in distinct if len(parts) > level} for level in range(max(map(len, distinct)))]
+    levels = [_ANY] * len(names)
+    open_levels = []
+    for level, found in enumerate(names):
+        if len(found) > 1 and all(map(_NUMBERED_FOLD.fullmatch, found)):
+            levels[level] = _FOLD
+        elif _divides(distinct, level) and not all(map(_MAGNIFICATION.fullmatch, found)):
+            open_levels.append(level)
+    first, *deeper = open_levels or [0]
+    levels[first] = _CLASS
+    if not deeper:
+        return levels
+    upper, lower = names[first], names[deeper[0]]
+    if _are_ids(lower, _FEWEST_PATIENTS) and not _are_ids(upper, _FEWEST_PATIENTS) and len(lower) > len(upper):
+        levels[deeper[0]] = _PATIENT
+    elif _are_ids(upper, _FEWEST_PATIENTS_ON_TOP) and 2 * len(lower) < len(upper) and len(deeper) == 1:
+        levels[first], levels[deeper[0]] = _PATIENT, _CLASS
+    else:
+        raise UserError(
+            f"{root} has folders within folders, as in {_deepest(folders)}, and some may be patients.\n"
+            "Name the levels: --layout=class/patient, patient/class, class/*/patient, or class if none is a patient."
+        )
+    return levels
+
+
+def _divides(folders: set[tuple[str, ...]], level: int) -> bool:
+    """Whether the names at this level say anything that those above it do not."""
+    paths = {parts[: level + 1] for parts in folders if len(parts) > level}
+    parents = {parts[:level] for parts in paths}
+    is_own_name = len({parts[level] for parts in paths}) in (1, len(parents))
+    return len(paths) > len(parents) or not is_own_name
+
+
+def _are_ids(names: set[str], fewest: int) -> bool:
+    is_numbered = all(re.search(r"\d", name) and not _NUMBERED_CLASS.fullmatch(name) for name in names)
+    return is_numbered and len(names) >= fewest
+
+
+def _deepest(folders: Folders) -> str:
+    parts = max(folders, key=len)
+    return "/".join(parts)
