@@ -6,7 +6,6 @@ import os
 import re
 import secrets
 import shutil
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,7 +16,6 @@ import platformdirs
 PathLike = str | os.PathLike[str]
 Table = Mapping[str, Sequence[object]]  # the cells of each column, by its heading
 PARTIAL = ".partial-"
-_STARTED = time.time()
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]|[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")  # a lone sign, as for a receptor's status, is no formula
 
@@ -45,11 +43,13 @@ def is_partial(path: Path) -> bool:
 
 
 def remove_partial(folder: Path, pattern: str = "**/*") -> None:
-    """Removes what an earlier, killed process was writing. Anything newer than this process may be another's work."""
+    """Removes what a killed process was writing. The caller must be the only one to write there now."""
     for path in list(filter(is_partial, folder.glob(pattern))):
         with suppress(OSError):
-            if path.stat().st_mtime < _STARTED:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,5 +1,6 @@
 """Writing a table over an earlier one, without losing what the user has added to it."""
 
+import glob
 import itertools
 import os
 import tempfile
@@ -50,7 +51,7 @@ def require_replaceable(file: Path, ours: Collection[str]) -> None:
         raise UserError(f"{file} exists and is not an earlier output of this command. Choose another --out.")
     if added:
         raise UserError(f"{file} has columns that would be lost: {first_few(added)}. Choose another --out.")
-    remove_partial(file.parent, f"{PARTIAL}*")
+    remove_partial(file.parent, f"{PARTIAL}*-{glob.escape(file.name)}")
 
 
 def set_aside_if_edited(file: Path, ours: Collection[str]) -> None:
