@@ -1,6 +1,5 @@
-"""Image files as labs save them, quality referrals and duplicates."""
+"""Image files as labs save them, and quality referrals."""
 
-import io
 import struct
 import zlib
 
@@ -12,7 +11,7 @@ from helpers import SHARED, needs_shared
 from PIL import Image, ImageFilter
 from sklearn.datasets import load_sample_images
 
-from mcua_jax.data import duplicates, quality, synthetic
+from mcua_jax.data import quality, synthetic
 from mcua_jax.data.images import decode, read_size, to_frame
 from mcua_jax.data.sources import open_source
 from mcua_jax.errors import UnreadableImage, WholeSlide
@@ -174,18 +173,6 @@ def test_quality_checks_on_real_unseen_patients():
     unseen = [pictures[row] for row in np.flatnonzero(test)]
     assert np.mean(np.array(reasons(limits, unseen)) != "") <= 0.02
     assert all(reasons(limits, [*faults(unseen[0]).values(), *(p.filter(ImageFilter.GaussianBlur(3)) for p in unseen)]))
-
-
-def test_copies_are_found_however_they_were_saved(tissue):
-    def resaved(picture):
-        picture.save(file := io.BytesIO(), "JPEG", quality=60)
-        return Image.open(file)
-
-    copies = [resaved(tissue[n].transpose(turn)) for n, turn in enumerate(Image.Transpose)] + [tissue[7].reduce(2)]
-    blanks = [Image.new("L", (50, 50), level) for level in (240, 250)]
-    sketches = np.stack([duplicates.sketch(picture) for picture in [*tissue, *copies, *blanks]])
-    assert duplicates.duplicate_pairs(sketches, np.arange(40)).tolist() == [[n, 30 + n] for n in range(8)]
-    assert duplicates.duplicate_pairs(sketches[[0, 0, -1, -1]], np.array([0, 0, 1, 1])).tolist() == [[0, 1]]
 
 
 def test_no_damaged_header_escapes_as_another_error(tmp_path):

@@ -1,14 +1,15 @@
 """The checks that `audit` prints and `train` acts on."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Int
 
+from mcua_jax.data.copies import find_copies
 from mcua_jax.data.dataset import Dataset, name_key, rows_by_name
-from mcua_jax.data.duplicates import connected, duplicate_pairs
+from mcua_jax.data.duplicates import sets_of_copies
 from mcua_jax.data.leaks import feature_leaks, find_leaks
 from mcua_jax.data.quality import is_blank
 from mcua_jax.data.scan import Scan, holds_bags
@@ -50,17 +51,14 @@ def audit_dataset(dataset: Dataset, sizes: Sequence[Size], scan: Scan) -> Audit:
     paths = [example.path for example in dataset.examples]
     patients = [example.patient for example in dataset.examples]
 
-    copies = duplicate_pairs(scan.sketches, scan.digests)
-    pictures = connected(len(paths), copies)
-    rows_by_picture = defaultdict(list)
-    for row in np.unique(copies):
-        rows_by_picture[pictures[row]].append(row)
-    duplicate_rows = list(rows_by_picture.values())
+    are_bags = holds_bags(dataset.examples)
+    copies = find_copies(scan.sketches, scan.digests, None if are_bags else scan.thumbnails.__getitem__)
+    duplicate_rows = sets_of_copies(len(paths), copies)
     conflict_rows = [rows for rows in duplicate_rows if len(set(labels[rows])) > 1]
 
     class_patients = {(label, name_key(patient)) for label, patient in zip(labels, patients, strict=True) if patient}
     patient_counts = Counter(label for label, _ in class_patients)
-    blank_rows = [] if holds_bags(dataset.examples) else np.flatnonzero(is_blank(scan.measures)).tolist()
+    blank_rows = [] if are_bags else np.flatnonzero(is_blank(scan.measures)).tolist()
     return Audit(
         images=dict(zip(classes, np.bincount(labels).tolist(), strict=True)),
         patients={name: patient_counts[label] for label, name in enumerate(classes)},

@@ -1,19 +1,55 @@
-"""Finding the same picture twice, even re-saved, rescaled, turned or mirrored."""
+"""The quick test for copies, by sketches: the same whole picture, even re-saved, rescaled, mirrored or on its side."""
+
+from collections import defaultdict
 
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 from PIL import Image
 from scipy import fft, sparse, spatial
+from scipy.cluster.hierarchy import DisjointSet
 
 SIDE = 32
 Sketches = UInt8[np.ndarray, "image 32 32"]
 _MIN_CORRELATION = 0.98
 _NEIGHBOURS = 6
 _CHUNK = 2048
+_MOST_FAILURES = 2
+_WINDOW = 5
+_SQUARE, _MIN_FILLING = 13, 0.7
+_MIN_ALIKE_SHARE = 0.85
 _FREQUENCY = np.add.outer(np.arange(16), np.arange(16))
 # Lighting fills the lowest frequencies of unrelated pictures alike, so they are left out.
 _BAND = _FREQUENCY >= 4
 _PARITY = (-1.0) ** np.arange(16)
+
+
+class Links:
+    """The copies found so far. Pairs are offered likeliest first, and each image has only a few tests to fail."""
+
+    def __init__(self, count: int, pairs: Int[np.ndarray, "pair 2"]) -> None:
+        self._failures = [0] * count
+        self._sets = DisjointSet()
+        self._pairs: list[tuple[int, int]] = []
+        for one, other in pairs.tolist():
+            self.record(one, other, are_copies=True)
+
+    def is_worth_testing(self, one: int, other: int) -> bool:
+        if min(self._failures[one], self._failures[other]) >= _MOST_FAILURES:
+            return False
+        return not (one in self._sets and other in self._sets and self._sets.connected(one, other))
+
+    def record(self, one: int, other: int, are_copies: bool) -> None:
+        if are_copies:
+            self._sets.add(one)
+            self._sets.add(other)
+            self._sets.merge(one, other)
+            self._pairs.append((min(one, other), max(one, other)))
+        else:
+            self._failures[one] += 1
+            self._failures[other] += 1
+
+    def pairs(self) -> Int[np.ndarray, "pair 2"]:
+        return np.array(sorted(self._pairs), np.intp).reshape(-1, 2)
 
 
 def sketch(picture: Image.Image) -> UInt8[np.ndarray, "32 32"]:
@@ -32,16 +68,28 @@ def duplicate_pairs(sketches: Sketches, digests: np.ndarray) -> Int[np.ndarray, 
     exact_pairs = np.stack([first[inverse], np.arange(len(digests))], axis=1)
     # Pure white or black tiles are equal without being copies, and would chain their patients together.
     exact_pairs = exact_pairs[np.ptp(sketches, axis=(1, 2)) > 0]
+    links = Links(len(digests), exact_pairs[exact_pairs[:, 0] != exact_pairs[:, 1]])
 
     chunks = [first[start : start + _CHUNK] for start in range(0, len(first), _CHUNK)]
     spectra = np.concatenate([_spectra(sketches[rows]) for rows in chunks])
     textured = spectra.any(axis=(1, 2))
     textured_rows = first[textured]
-    similar_pairs = textured_rows[_similar(spectra[textured])]
+    for one, other in textured_rows[_similar(spectra[textured])].tolist():
+        if links.is_worth_testing(one, other):
+            links.record(one, other, _have_same_detail(sketches[one], sketches[other]))
+    return links.pairs()
 
-    pairs = np.concatenate([exact_pairs, similar_pairs])
-    pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-    return np.unique(np.sort(pairs, axis=1), axis=0)
+
+def _have_same_detail(one: UInt8[np.ndarray, "32 32"], other: UInt8[np.ndarray, "32 32"]) -> bool:
+    """Spectra agree also where distinct pictures share a dark frame or the edge of a section."""
+    from mcua_jax.data.likeness import likeness  # loads OpenCV, which most sets never need here
+
+    sides = [other, other[::-1], other[:, ::-1], other[::-1, ::-1]]
+    poses = np.stack([*sides, *(side.T for side in sides)])
+    # A symmetric frame adds the same to every pose's product, so the detail chooses among them.
+    pose = poses[np.argmax(poses.reshape(8, -1) @ one.ravel().astype(np.float64))]
+    found = likeness(one, pose, _WINDOW)
+    return found.share >= _MIN_ALIKE_SHARE and found.fullest_square(_SQUARE) >= _MIN_FILLING
 
 
 def _spectra(sketches: Sketches) -> Float[np.ndarray, "image 16 16"]:
@@ -53,6 +101,7 @@ def _spectra(sketches: Sketches) -> Float[np.ndarray, "image 16 16"]:
 
 
 def _similar(spectra: Float[np.ndarray, "image 16 16"]) -> Int[np.ndarray, "pair 2"]:
+    """The most similar first."""
     # A mirror changes only signs in the spectrum and a turn also transposes it, so these keys ignore both.
     # A tree over them proposes a few candidates for each picture, where all pairs would take quadratic time.
     magnitudes = np.abs(spectra)
@@ -64,9 +113,11 @@ def _similar(spectra: Float[np.ndarray, "image 16 16"]) -> Int[np.ndarray, "pair
     itself = neighbours == np.arange(len(keys))[:, None]
     rows, ranks = np.nonzero(found & ~itself)
     candidates = np.stack([rows, neighbours[rows, ranks]], axis=1)
+    candidates = np.unique(np.sort(candidates, axis=1), axis=0)
     chunks = np.array_split(candidates, len(candidates) // _CHUNK + 1)
     correlations = np.concatenate([_correlation(*spectra[chunk.T]) for chunk in chunks])
-    return candidates[correlations > _MIN_CORRELATION]
+    order = np.argsort(-correlations, kind="stable")
+    return candidates[order[correlations[order] > _MIN_CORRELATION]]
 
 
 def _correlation(one: np.ndarray, other: np.ndarray) -> Float[np.ndarray, " pair"]:
@@ -85,3 +136,12 @@ def connected(count: int, pairs: Int[np.ndarray, "pair 2"]) -> Int[np.ndarray, "
     graph = sparse.coo_array((edges, tuple(pairs.T)), shape=(count, count))
     _, groups = sparse.csgraph.connected_components(graph, directed=False)
     return groups
+
+
+def sets_of_copies(count: int, pairs: Int[np.ndarray, "pair 2"]) -> list[list[int]]:
+    """The rows of each group of two or more."""
+    pictures = connected(count, pairs)
+    rows_by_picture = defaultdict(list)
+    for row in np.unique(pairs).tolist():
+        rows_by_picture[pictures[row]].append(row)
+    return list(rows_by_picture.values())

@@ -118,7 +118,7 @@ def _scan_images(
 ) -> tuple[list[_Facts], dict[Framing, DiskRows]]:
     def read(example: Example) -> tuple[_Facts, dict[Framing, Pixels]]:
         picture = decode(example.source)
-        facts = digest_of(picture), duplicates.sketch(picture), quality.measure(picture), _thumbnail(picture)
+        facts = digest_of(picture), duplicates.sketch(picture), quality.measure(picture), thumbnail_of(picture)
         return facts, {key: to_frame(picture, *key) for key in files}
 
     frames = {key: DiskRows(file, (*key[0][::-1], 3), np.uint8) for key, file in files.items()}
@@ -149,9 +149,11 @@ def _scan_bags(
     return found, tables
 
 
-def _thumbnail(picture: Image.Image) -> bytes:
+def thumbnail_of(picture: Image.Image) -> bytes:
     small, file = picture.copy(), io.BytesIO()
     small.thumbnail(_THUMBNAIL)
+    if 0 in small.size:  # Pillow rounds a thin strip down to nothing
+        small = picture.resize((max(small.width, 1), max(small.height, 1)))
     small.save(file, "JPEG", quality=80)
     return file.getvalue()
 

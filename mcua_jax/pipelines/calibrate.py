@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool
 
-from mcua_jax.data.duplicates import duplicate_pairs
 from mcua_jax.data.folds import group_images
 from mcua_jax.data.sources import Source
 from mcua_jax.errors import UserError
@@ -16,7 +15,7 @@ from mcua_jax.evaluation.references import NO_REFERENCE
 from mcua_jax.evaluation.rule import Rule
 from mcua_jax.evaluation.study import Groups, Study
 from mcua_jax.files import PathLike
-from mcua_jax.pipelines.new_data import open_unseen, score_unseen
+from mcua_jax.pipelines.new_data import open_unseen, score_with_repeats
 from mcua_jax.progress import log
 from mcua_jax.run import Run
 from mcua_jax.uncertainty.gate import referral_threshold
@@ -101,7 +100,8 @@ def calibrate(
         raise UserError(f"{dataset.name} has no image of the group {absent[0]!r}. Calibrate on a set that has some.")
     if not run.familiarity_file.exists():
         log.warning(NO_REFERENCE)
-    scored = score_unseen(run, dataset, remedy="Calibration needs images and patients that training never saw.")
+    remedy = "Calibration needs images and patients that training never saw."
+    scored, repeats = score_with_repeats(run, dataset, remedy=remedy)
     held_out_votes, _ = scored.training.votes(rule)
     thresholds = np.unique([referral_threshold(held_out_votes.uncertainty, share) for share in _CANDIDATE_REFERRALS])
     images = scored.images
@@ -116,7 +116,7 @@ def calibrate(
         misses[name] = _Risk(answered & is_member[images.labels], ~is_member[classes])
     bounds = [(error, max_error), *((miss, max_miss) for miss in misses.values())]
     counted, wrong, limits = map(np.array, zip(*((*risk, bound) for risk, bound in bounds if bound), strict=True))
-    patients = group_images(images.patients.tolist(), duplicate_pairs(images.sketches, images.digests))
+    patients = group_images(images.patients.tolist(), repeats)
     index, more = certify(counted, wrong, patients, limits, confidence)
     facts = max_error, confidence, len(np.unique(patients)), len(patients), scored.data.fingerprint
     result = Calibration(*facts, more_patients=more, max_miss=max_miss, groups=named)
