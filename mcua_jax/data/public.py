@@ -1,16 +1,14 @@
 """The papers' data sets: downloading them, and recognising a copy that is already unpacked."""
 
-import json
 import re
 import shutil
-import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
 from mcua_jax.data.dataset import Dataset, Example, side_named
-from mcua_jax.data.folders import label_by_folder
+from mcua_jax.data.layout import label_by_folder
 from mcua_jax.errors import UserError, first_few
 from mcua_jax.files import cache_folder
 from mcua_jax.progress import log
@@ -62,7 +60,7 @@ _BREAKHIS_NAME = re.compile(r"SOB_(?P<subtype>[BM]_[A-Z]+)-(?P<case>\d+-\d+)[A-Z
 
 def download(name: str) -> Path:
     """Fetches, verifies and unpacks a set the first time, and returns its folder."""
-    import pooch
+    from mcua_jax.data.download import fetch, unpack
 
     archive, folder = ARCHIVES[name], cache_folder() / "data" / name
     log.info(archive.licence)
@@ -72,27 +70,26 @@ def download(name: str) -> Path:
             return folder
         scratch = folder.with_suffix(".partial")
         shutil.rmtree(scratch, ignore_errors=True)
-        file = archive.url.rpartition("/")[2]
-        unpack = (pooch.Unzip if file.endswith(".zip") else pooch.Untar)(archive.members, str(scratch))
-        try:
-            pooch.retrieve(archive.url, _checksum(archive, file), file, folder.parent, unpack, progressbar=True)
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"Could not fetch {name} from {archive.url}: {error}\nTry again, or pass an unpacked copy as --data."
-            ) from error
+        file = folder.parent / archive.url.rpartition("/")[2]
+        fetch(archive.url, _checksum(archive, file.name), file)
+        unpack(file, scratch, archive.members)
         scratch.rename(folder)
-        (folder.parent / file).unlink()
+        file.unlink()
     return folder
 
 
 def _checksum(archive: Archive, file: str) -> str:
+    from mcua_jax.data.download import fetch_json
+
     if "://" not in archive.checksum:
         return archive.checksum
-    with urllib.request.urlopen(archive.checksum, timeout=60) as response:
-        checksums = {entry["key"]: entry["checksum"] for entry in json.load(response)["files"]}
-    if file not in checksums:
-        raise ValueError(f"its record lists no {file}")
-    return checksums[file]
+    record = fetch_json(archive.checksum)
+    try:
+        return {entry["key"]: entry["checksum"] for entry in record["files"]}[file]
+    except (KeyError, TypeError) as error:
+        raise UserError(
+            f"{archive.checksum} gives no checksum for {file}.\nDownload {archive.url} and pass it unpacked as --data."
+        ) from error
 
 
 def recognise(root: Path, files: list[Path], magnification: str) -> Dataset | None:
@@ -120,6 +117,7 @@ def _bach_example(root: Path, file: Path) -> Example:
 def _breakhis_examples(root: Path, files: list[Path], magnification: str) -> list[Example]:
     """The patient is the case number without its letters, since one case recurs under several suffixes."""
     names, examples = [_BREAKHIS_NAME.findall(file.stem)[0] for file in files], []
+    magnification = _magnification(root, magnification, {power for _, _, power in names})
     own_labels = _folder_labels(root, files, [subtype for subtype, _, _ in names])
     for row, (file, (subtype, case, power)) in enumerate(zip(files, names, strict=True)):
         path = file.relative_to(root)
@@ -127,11 +125,22 @@ def _breakhis_examples(root: Path, files: list[Path], magnification: str) -> lis
             label = own_labels[row] if own_labels else {"B": "benign", "M": "malignant"}[subtype[0]]
             side = next(filter(None, map(side_named, path.parts[:-1])), "")
             examples.append(Example(path.as_posix(), file, label, case, side))
-    if not examples:
-        raise UserError(f"{root} has no BreakHis image at {magnification}X. Set --config.magnification.")
     if len(examples) < len(files):
         log.warning(f"Using the {len(examples)} of {len(files)} BreakHis images at {magnification}X (magnification).")
     return examples
+
+
+def _magnification(root: Path, wanted: str, present: set[str]) -> str:
+    """The default, 40X, gives way to a folder's only magnification. Any other was asked for, and must be there."""
+    if wanted in (*present, "all"):
+        return wanted
+    powers = sorted(present, key=int)
+    if wanted == "40" and len(powers) == 1:
+        log.warning(f"Using the BreakHis images at {powers[0]}X, the only magnification in {root}.")
+        return powers[0]
+    raise UserError(
+        f"{root} has no BreakHis image at {wanted}X. Set --config.magnification to {', '.join(powers)} or all."
+    )
 
 
 def _folder_labels(root: Path, files: list[Path], subtypes: list[str]) -> list[str] | None:

@@ -5,8 +5,11 @@ import threading
 from functools import partial
 from typing import IO, Any
 
+from filelock import FileLock
+
 from mcua_jax.data.dataset import Dataset, Example, side_named
 from mcua_jax.errors import UserError
+from mcua_jax.files import cache_folder
 from mcua_jax.progress import log, progress
 
 
@@ -16,12 +19,7 @@ def read_tfds(name: str) -> Dataset:
         import tensorflow_datasets as tfds
     except ImportError as error:
         raise UserError("tfds: sources need the `tfds` extra. In the checkout: pip install '.[tfds]'") from error
-    try:
-        builder = tfds.builder(name, file_format="array_record")
-        if not builder.is_prepared():
-            builder.download_and_prepare()
-    except Exception as error:  # a set's own preparation code may raise anything
-        raise UserError(f"Could not prepare tfds:{name}: {str(error).strip().splitlines()[0]}") from error
+    builder = _prepared(tfds, name)
     image, label = builder.info.supervised_keys or ("image", "label")
     features = builder.info.features
     if not (
@@ -50,3 +48,27 @@ def read_tfds(name: str) -> Dataset:
             class_name = features[label].int2str(numbers[index])
             examples.append(Example(f"{split}/{index}", partial(encoded, records, index), class_name, side=side))
     return Dataset(name, tuple(examples))
+
+
+def _prepared(tfds: Any, name: str) -> Any:
+    from mcua_jax.data.tfds_prepare import prepare
+
+    try:
+        builder = tfds.builder(name, file_format="array_record")
+        if builder.is_prepared():
+            return builder
+        folder = cache_folder() / "data" / f"tfds-{builder.name}"
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            # Another process of the same job may have prepared it meanwhile.
+            builder = tfds.builder(name, file_format="array_record")
+            if not builder.is_prepared():
+                prepare(builder, folder)
+        return builder
+    except UserError:
+        raise
+    except Exception as error:  # a set's own preparation code may raise anything
+        reason = (str(error).strip() or repr(error)).splitlines()[0]
+        if "No module named 'tensorflow'" in str(error):
+            reason = "TFDS needs TensorFlow to prepare this set, though not to read it. Run: pip install tensorflow"
+        raise UserError(f"Could not prepare tfds:{name}: {reason}") from error
