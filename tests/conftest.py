@@ -30,7 +30,12 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MCUA_CACHE", str(tmp_path_factory.mktemp("cache")))
+        cache = tmp_path_factory.mktemp("cache")
+        patch.setenv("MCUA_CACHE", str(cache))
+        # The workers share their compiled programs. JAX's own variable for that would switch oneDNN off.
+        compiled = Path(os.environ.get("MCUA_TEST_COMPILED") or tmp_path_factory.getbasetemp().parent / "compiled")
+        compiled.mkdir(exist_ok=True)
+        (cache / "compiled").symlink_to(compiled)
         # Most tests must really train. Those of the store take the fixture `store_on`.
         patch.setenv("MCUA_CACHE_GB", "0")
         tune_process()

@@ -227,10 +227,10 @@ def test_a_disk_that_really_fills_in_any_stage_is_named_and_the_run_resumes(trai
 
 def test_predict_never_erases_what_a_user_added(trained, tmp_path):
     write_images(tmp_path / "new", 1, first_seed=60)
-    predict(trained, tmp_path / "new", out := tmp_path / "answers.csv", groups={"abnormal": ["crowded", "glandular"]})
+    predict(trained, tmp_path / "new", out := tmp_path / "answers.csv")
     predict(trained, tmp_path / "new", out)
-    before = write_manifest(out, [row | {"p_athologist": "agrees"} for row in read_csv(out)]).read_bytes()
-    with pytest.raises(UserError, match="would be lost: p_athologist"):
+    before = write_manifest(out, [row | {"p_value": 0.03} for row in read_csv(out)]).read_bytes()
+    with pytest.raises(UserError, match="would be lost: p_value"):
         predict(trained, tmp_path / "new", out)
     assert out.read_bytes() == before
 

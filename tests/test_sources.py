@@ -80,6 +80,9 @@ def test_magnifications_are_not_classes_and_numbered_folds_are_obeyed(tmp_path):
         (("a/ann/1.png", "a/bo/2.png", "b/cy/3.png"), "class/patient", ("a", "ann")),
         (("p1/a/1.png", "p1/b/2.png", "p2/a/3.png"), "patient/class", ("a", "p1")),
         (("a/x/p1/1.png", "a/y/p2/2.png", "b/z/p3/3.png"), "class/*/patient", ("a", "p1")),
+        (("data/a/ann/1.png", "data/a/bo/2.png", "data/b/cy/3.png"), "*/class/patient", ("a", "ann")),
+        (tuple(f"{site}/{grade}/1.png" for site in "ab" for grade in range(6)), "*/class", ("0", "")),
+        (("test/a/p1/1.png", "train/a/p1/2.png", "train/b/p2/3.png"), "split/class/patient", ("a", "p1")),
         (("a/x/1.png", "a/y/2.png", "b/z/3.png"), "class", ("a", "")),
     ],
 )
@@ -138,6 +141,11 @@ def test_manifests_as_people_save_them(tmp_path, text, encoding):
         (b"path,label,group\na,x,1\nb,x,1\n", "--patient_column='group'"),
         (b"path,label,tcga_case_id\na,x,1\nb,x,1\n", "--patient_column='tcga_case_id'"),
         (b"path,label,patient,patient_id\na,x,1,1\nb,x,,2\n", "--patient_column='patient_id'"),
+        (b"path,label,case_submitter_id\na,x,1\nb,x,1\n", "--patient_column='case_submitter_id'"),
+        (b"ID,filename,label\n1,a,x\n1,b,x\n", "--patient_column='ID'"),
+        (b"path,label,cohort\na,x,development\nb,x,test\n", "--split_column='cohort'"),
+        (b"path,label,val_fold\na,x,0\nb,x,1\n", "--fold_column='val_fold'"),
+        (b"path,label\n" + b"".join(b"x/p%d/%d.png,x\n" % (n % 5, n) for n in range(10)), "--patient_pattern="),
         (b"path,label,set\na,x,A\nb,x,B\n", "--split_column='set'"),
         (b"path,label,is_test\na,x,0\nb,x,1\n", "--split_column='is_test'"),
         (b"path,label,fold\na,x,0\nb,x,\n", "line 3 has no fold"),
@@ -161,7 +169,9 @@ def manifest_of(folder, text):
     return folder / "m.csv"
 
 
-@pytest.mark.parametrize("heading", ["slide", "WSI", "pid", "donor", "Specimen ID", "case_no"])
+@pytest.mark.parametrize(
+    "heading", ["slide", "WSI", "pid", "donor", "Specimen ID", "case_no", "patient_uid", "slide_path"]
+)
 @pytest.mark.parametrize("split", ["set", "subset", "fold", "Einteilung"])
 def test_columns_that_group_or_split_the_images_are_used(tmp_path, heading, split):
     file = manifest_of(tmp_path, f"path,label,{heading},{split}\na,x,s1,train\nb,x,s2,Test\n")
@@ -171,6 +181,16 @@ def test_columns_that_group_or_split_the_images_are_used(tmp_path, heading, spli
 def test_a_slide_stands_in_only_where_the_patient_is_unknown(tmp_path):
     file = manifest_of(tmp_path, "path,label,patient,slide\na,x,7,1\nb,x,,7\n")
     assert [row[2] for row in listed(file)] == ["7", "slide 7"] and open_source(file).columns == {"slide": ["1", "7"]}
+
+
+def test_columns_that_only_describe_the_images_stop_nothing(tmp_path):
+    text = "id,image_id,label,patient_age,slide_scanner,latest,site_id\n0,a,x,60,A,1,1\n1,b,x,60,A,2,1\n"
+    assert listed(manifest_of(tmp_path, text)) == [("a", "x", "", ""), ("b", "x", "", "")]
+
+
+def test_clams_manifest_finds_its_feature_files(tmp_path):
+    touch(tmp_path, "s1.svs", "h5_files/s1.h5", "pt_files/s1.pt")
+    assert listed(manifest_of(tmp_path, "case_id,slide_id,label\np1,s1,x\n")) == [("h5_files/s1.h5", "x", "p1", "")]
 
 
 def test_flags_name_the_columns(tmp_path, capsys):
@@ -206,6 +226,14 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
     cases["C4"].number_format = "000"
     book.save(file := tmp_path / "m.xlsx")
     assert listed(file) == [("é.png", "1", "007", ""), ("b.png", "2", "", "")]
+    cases.merge_cells("C4:C5")
+    book.save(file)
+    assert [row[2] for row in listed(file)] == ["007", "007"]
+    cases["B4"] = "=1+1"
+    book.save(file)
+    with pytest.raises(UserError, match="no result, as in B4"):
+        open_source(file)
+    cases["B4"] = 1
     book.copy_worksheet(cases)
     book.save(file)
     with pytest.raises(UserError, match="several sheets"):

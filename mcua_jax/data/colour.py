@@ -22,9 +22,10 @@ def to_8_bits(samples: np.ndarray, bits: int) -> UInt8[np.ndarray, "*shape"]:
 
 def require_full_range(pixels: UInt8[np.ndarray, "*shape"]) -> None:
     """For pixels that were stored in 16 bits, of which many cameras fill only 10, 12 or 14."""
-    # Not the maximum, since a scale bar is drawn in full white.
-    if 0 < np.quantile(pixels, 0.75) < 64:
-        bits = 8 + int(np.quantile(pixels[pixels < 64], 0.99)).bit_length()
+    is_dark = pixels < 64
+    # A scale bar is drawn in full white, whatever the range of the rest.
+    if is_dark.mean() > 0.5 and np.mean(~is_dark & (pixels < 255)) < 0.02:
+        bits = 8 + int(np.quantile(pixels[is_dark], 0.99)).bit_length()
         raise UnreadableImage(f"it uses about {bits} of its 16 bits, so white is unknown. Save it at full range")
 
 

@@ -48,9 +48,3 @@ def _is_stray(name: str) -> bool:
 
 def _refuse(error: OSError) -> None:
     raise UserError(f"Cannot list {error.filename}: {error.strerror}.")
-
-
-def __getattr__(name):  # TEMP
-    from mcua_jax.data import layout
-
-    return getattr(layout, name)

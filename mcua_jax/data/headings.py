@@ -10,15 +10,24 @@ from mcua_jax.data.reading import NONE
 from mcua_jax.errors import UserError
 from mcua_jax.progress import log
 
-_ID = "(id|no|nr|num|number|name|code|barcode)?"
-# In order of preference. Those of parts run from the largest to the smallest.
-_PEOPLE = ("patient", "pid", "pat", "subject", "donor", "participant", "case", "mrn")
+_ID = "(s|id|uid|uuid|identifier|idx|index|hash|no|nr|num|number|code|barcode)?"
+# In order of preference. Parts run from the largest to the smallest.
+_PEOPLE = ("patient", "pid", "subject", "donor", "participant", "person", "case", "mrn")
 _PARTS = ("accession", "specimen", "biopsy", "block", "slide", "wsi")
-_PATHS = ("path", "(file|image|img|tile|patch)path", "(file|image|img|tile|patch)(file)?(name)?", "(file|image|img)?id")
+_FILE = "(file|image|img|tile|patch)"
+_PATHS = (
+    *("path", f"{_FILE}path", f"{_FILE}?filename", f"{_FILE}(name|file)", "file", f"{_FILE}id", _FILE, "id"),
+    "(slide|wsi)(id|name|path|file|filename)",
+)
 _LABELS = "class(name|label|id)?|diagnosis|category|target|grade"
-_GROUPS = f".*({'|'.join((*_PEOPLE[:2], *_PEOPLE[3:], *_PARTS))}){_ID}|(group|sample|section|core|animal|mouse){_ID}"
-_SIDES = "set|subset|datasplit|partition|(is)?(train|test|val|valid|holdout)|traintest(split)?"
 _FOLDS = f"(k|cv)?fold{_ID}|cv"
+# Headings that leave a doubt. A group's heading does not where it names an attribute, as `patient_age` does.
+_GROUPS = f".*({'|'.join((*_PEOPLE, *_PARTS))}|id$).*|(group|sample|section|core|lesion|animal|mouse){_ID}"
+_ATTRIBUTES = (
+    "(?<!im)age$|sex|gender|note|comment|scanner|type|date|stain|site|cent(er|re)|label|class|status|valid|oid$"
+)
+_SIDE_WORDS = re.compile(r"set|subset|partition|split|train(ing)?|test(ing)?|val(id|idation)?|holdout")
+_MOST_SIDES = 20
 
 
 class Meanings(NamedTuple):
@@ -65,6 +74,12 @@ class _Table:
         found = (n for pattern in patterns for n, key in enumerate(self.keys) if re.fullmatch(pattern, key))
         return [n for n in dict.fromkeys(found) if n not in self.taken and not all(map(is_unknown, self.columns[n]))]
 
+    def words(self, position: int) -> list[str]:
+        return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", self.headings[position]).lower())
+
+    def values(self, position: int) -> set[str]:
+        return set(self.columns[position])
+
     def take(self, positions: Sequence[int]) -> int | None:
         if not positions:
             return None
@@ -93,7 +108,7 @@ def find_meanings(
     if labelled:
         label = table.stated["label"] if "label" in stated else _find_label(table)
         split = table.stated["split"] if "split" in stated else _find_split(table)
-        fold = table.stated["fold"] if "fold" in stated else table.take(table.matching(_FOLDS))
+        fold = table.stated["fold"] if "fold" in stated else _find_fold(table)
     patient, part = (table.stated["patient"], None) if "patient" in stated else _find_patient(table, labelled)
     return Meanings(path, label, patient, part, split, fold)
 
@@ -112,20 +127,30 @@ def _find_split(table: _Table) -> int | None:
     if exact := table.matching("split"):
         return table.take(exact)
     # Whatever its heading, a column that says `train` and `test` means them.
-    sides = {n: set(map(side_named, set(table.columns[n]))) for n in table.matching(".+")}
+    few_valued = [n for n in table.matching(".+") if 1 < len(table.values(n)) <= _MOST_SIDES]
+    sides = {n: set(map(side_named, table.values(n))) for n in few_valued}
     of_sides = [n for n, found in sides.items() if "train" in found and found & {"validation", "test"}]
     if len(of_sides) > 1:
         raise table.doubt(of_sides[0], "give the split, as may another", "split")
-    if not of_sides:
-        for position in table.matching(_SIDES):
-            if len(set(table.columns[position])) > 1:
-                raise table.doubt(position, "mark test images (its cells must then be train or test)", "split")
+    for position in () if of_sides else few_valued:
+        words = table.words(position)
+        if "fold" not in table.keys[position] and (sides[position] - {None} or any(map(_SIDE_WORDS.fullmatch, words))):
+            raise table.doubt(position, "mark test images (its cells must then be train or test)", "split")
     return table.take(of_sides)
 
 
+def _find_fold(table: _Table) -> int | None:
+    fold = table.take(table.matching(_FOLDS))
+    others = [n for n in table.matching(".*fold.*") if len(table.values(n)) > 1]
+    if fold is None and others:
+        raise table.doubt(others[0], "give the folds", "fold")
+    return fold
+
+
 def _find_patient(table: _Table, labelled: bool) -> tuple[int | None, int | None]:
-    people = table.matching(*(name + _ID for name in _PEOPLE))
-    patient = table.take(people)
+    people = table.matching(*(name + _ID for name in _PEOPLE), *(name + "name" for name in _PEOPLE))
+    # `case` may also tell cases from controls.
+    patient = table.take([n for n in people if table.keys[n] != "case" or len(table.values(n)) > 2])
     unknown = [
         row for row in range(len(table.columns[0])) if patient is None or is_unknown(table.columns[patient][row])
     ]
@@ -136,8 +161,9 @@ def _find_patient(table: _Table, labelled: bool) -> tuple[int | None, int | None
         cells = [table.columns[position][row] for row in unknown if not is_unknown(table.columns[position][row])]
         return len(set(cells)) < len(cells) or (bool(cells) and position in people)
 
-    parts = table.matching(*(name + _ID for name in _PARTS))
-    doubts = [n for n in table.matching(_GROUPS) if n not in parts and groups_them(n)]
+    parts = table.matching(*(f"{name}({_ID}|name|path|file|filename)" for name in _PARTS))
+    suspects = [n for n in table.matching(_GROUPS) if not re.search(_ATTRIBUTES, table.keys[n])]
+    doubts = [n for n in suspects if n not in parts and groups_them(n)]
     if doubts and labelled:
         raise table.doubt(doubts[0], "tell whose images these are", "patient")
     part = table.take([n for n in parts if not all(is_unknown(table.columns[n][row]) for row in unknown)])

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -75,14 +75,17 @@ def decode(source: ImageSource) -> Image.Image:
             opened.check()
             image, profile, is_deep = opened.picture(opened.samples()), opened.page.iccprofile, opened.is_deep
             image.getexif()[ExifTags.Base.Orientation] = opened.page.tags.valueof("Orientation", 1)
-        elif opened.format == "JPEG2000":
+        elif opened.format == "JPEG2000" and opened.mode != "CMYK":
             profile = opened.info.get("icc_profile")
             image, is_deep = decode_jpeg_2000(opened.fp)  # type: ignore[attr-defined]
         else:
             image, profile, is_deep = opened, opened.info.get("icc_profile"), has_16_bits(opened)
         if image.mode in ("I", "F"):
             raise UnreadableImage("it has 32-bit or signed samples. Save it with 8 or 16 bits")
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+        # Sound pixels are still a picture when the camera's notes are damaged.
+        with suppress(*_CODEC_ERRORS):
+            ImageOps.exif_transpose(image, in_place=True)
         picture = to_srgb(image, profile)
     if is_deep:
         require_full_range(np.asarray(picture))

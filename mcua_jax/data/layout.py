@@ -9,17 +9,17 @@ from mcua_jax.errors import UserError, first_few
 from mcua_jax.progress import log
 
 Folders = list[tuple[str, ...]]
-_CLASS, _PATIENT, _FOLD, _ANY = "class", "patient", "fold", "*"
+_CLASS, _PATIENT, _FOLD, _SPLIT, _ANY = "class", "patient", "fold", "split", "*"
 _MAGNIFICATION = re.compile(r"\d+(\.\d+)?x|x\d+")
 _NUMBERED_FOLD = re.compile(r"fold[_-]?\d+")
 _NUMBERED_CLASS = re.compile(r"(class|label|grade|gleason|isup|stage|score|type)[_-]?\d.*")
 _FEWEST_PATIENTS = 5
-# Above their classes, numbered folders need to be more than numbered classes would be.
-_FEWEST_PATIENTS_ON_TOP = 10
+# Up to this many numbered folders may well be classes.
+_MOST_CLASSES = 9
 
 
 def label_by_folder(root: Path, files: list[Path], layout: str | None = None) -> list[Example]:
-    """`layout` names the levels below any folders that hold everything, leaving out `train` and `test` folders."""
+    """`layout` names every level, or leaves out `train` and `test` folders and those that hold everything."""
     paths = [file.relative_to(root) for file in files]
     sides, folders = _without_sides(root, paths, _unwrapped([path.parts[:-1] for path in paths]))
     if loose := [path for path, parts in zip(paths, folders, strict=True) if not parts]:
@@ -27,6 +27,12 @@ def label_by_folder(root: Path, files: list[Path], layout: str | None = None) ->
             f"{root} has images in no class folder: {first_few(loose)}. Move them into one, or use a manifest."
         )
     levels = _stated_levels(layout) if layout else _evident_levels(root, folders)
+    if layout and len(levels) == max(len(path.parts) for path in paths) - 1 and (_SPLIT in levels or not any(sides)):
+        folders = [path.parts[:-1] for path in paths]
+    else:
+        levels = [level for level in levels if level != _SPLIT]
+    if layout and (len(levels) > max(map(len, folders)) or (_SPLIT in layout and not any(sides))):
+        raise UserError(f"--layout={layout} does not fit {root}, which has folders such as {paths[0].parent}.")
     if _PATIENT in levels or levels[0] != _CLASS:
         log.info(f"The folders of {root} are read as {'/'.join(levels)}, as in {_deepest(folders)}.")
     examples = []
@@ -55,10 +61,10 @@ def _without_sides(root: Path, paths: list[Path], folders: Folders) -> tuple[lis
 
 
 def _stated_levels(layout: str) -> list[str]:
-    levels = [name_key(level) for level in layout.strip("/").split("/") if name_key(level) != "split"]
+    levels = [name_key(level) for level in layout.strip("/").split("/")]
     named = [level for level in levels if level != _ANY]
-    if _CLASS not in named or len(set(named)) < len(named) or set(named) - {_CLASS, _PATIENT, _FOLD}:
-        raise UserError(f"--layout={layout} must name `class` once, and may name `patient`, `fold` and `*`.")
+    if _CLASS not in named or len(set(named)) < len(named) or set(named) - {_CLASS, _PATIENT, _FOLD, _SPLIT}:
+        raise UserError(f"--layout={layout} must name `class` once, and may name `patient`, `split`, `fold` and `*`.")
     return levels
 
 
@@ -78,9 +84,12 @@ def _evident_levels(root: Path, folders: Folders) -> list[str]:
     if not deeper:
         return levels
     upper, lower = names[first], names[deeper[0]]
-    if _are_ids(lower, _FEWEST_PATIENTS) and not _are_ids(upper, _FEWEST_PATIENTS) and len(lower) > len(upper):
+    pairs = {(parts[first], parts[deeper[0]]) for parts in distinct if len(parts) > deeper[0]}
+    may_be_classes = len(pairs) == len(upper) * len(lower) and len(lower) <= _MOST_CLASSES
+    are_labels = all(name.isdigit() or not _is_id(name) for name in lower)
+    if len(deeper) == 1 and are_ids(lower) and not are_ids(upper) and len(lower) > len(upper) and not may_be_classes:
         levels[deeper[0]] = _PATIENT
-    elif _are_ids(upper, _FEWEST_PATIENTS_ON_TOP) and 2 * len(lower) < len(upper) and len(deeper) == 1:
+    elif len(deeper) == 1 and are_ids(upper) and len(upper) > max(_MOST_CLASSES, 2 * len(lower)) and are_labels:
         levels[first], levels[deeper[0]] = _PATIENT, _CLASS
     else:
         raise UserError(
@@ -94,13 +103,20 @@ def _divides(folders: set[tuple[str, ...]], level: int) -> bool:
     """Whether the names at this level say anything that those above it do not."""
     paths = {parts[: level + 1] for parts in folders if len(parts) > level}
     parents = {parts[:level] for parts in paths}
-    is_own_name = len({parts[level] for parts in paths}) in (1, len(parents))
+    names = {parts[level] for parts in paths}
+    is_own_name = len(names) == 1 or (len(names) == len(parents) and not all(map(_is_id, names)))
     return len(paths) > len(parents) or not is_own_name
 
 
-def _are_ids(names: set[str], fewest: int) -> bool:
-    is_numbered = all(re.search(r"\d", name) and not _NUMBERED_CLASS.fullmatch(name) for name in names)
-    return is_numbered and len(names) >= fewest
+def _is_id(name: str) -> bool:
+    key = name_key(name)
+    is_known = any(pattern.fullmatch(key) for pattern in (_NUMBERED_CLASS, _NUMBERED_FOLD, _MAGNIFICATION))
+    return bool(re.search(r"\d", key)) and not is_known
+
+
+def are_ids(names: set[str]) -> bool:
+    """Whether these names of folders look like patients'."""
+    return len(names) >= _FEWEST_PATIENTS and all(map(_is_id, names))
 
 
 def _deepest(folders: Folders) -> str:

@@ -11,8 +11,11 @@ from pathlib import Path, PurePosixPath
 from mcua_jax.data.dataset import Example, ImageSource, is_missing, is_unknown, name_key, side_named
 from mcua_jax.data.folders import LISTED_SUFFIXES
 from mcua_jax.data.headings import find_meanings, is_header
+from mcua_jax.data.images import SLIDE_SUFFIXES
+from mcua_jax.data.layout import are_ids
 from mcua_jax.data.sheets import read_sheet
 from mcua_jax.errors import UserError, first_few
+from mcua_jax.progress import log
 
 _SEARCH_DEPTH = 3
 
@@ -48,7 +51,30 @@ def read_manifest(file: Path, stated: Mapping[str, str] | None = None, labelled:
             ]
         example = example_from(named, file.parent / named["path"], f"{file}, line {number}")
         examples.append(replace(example, cells=tuple((name, cells[position]) for name, position in further.items())))
-    return _located(examples, file)
+    examples = _located(examples, file)
+    if labelled and "patient" not in stated:
+        _refuse_patient_folders(examples, file)
+    if labelled and not stated.keys() & {"split", "fold"} and meanings.split is None and meanings.fold is None:
+        _note_side_folders(examples, file)
+    return examples
+
+
+def _refuse_patient_folders(examples: list[Example], file: Path) -> None:
+    folders = {PurePosixPath(example.path).parent for example in examples if not example.patient}
+    labels = {name_key(example.label) for example in examples}
+    # The folder of the class may lie below that of the patient.
+    names = {next((name for name in folder.parts[::-1] if name_key(name) not in labels), "") for folder in folders}
+    if not any(example.patient for example in examples) and are_ids(names) and len(folders) < len(examples):
+        raise UserError(
+            f"{file} names no patients, and its folders may be some: {first_few(sorted(names), 3)}.\n"
+            "Add a patient column, or pass --patient_pattern='([^/]+)/[^/]+$' or the like, or --patient_column=none."
+        )
+
+
+def _note_side_folders(examples: list[Example], file: Path) -> None:
+    folders = {name for example in examples for name in PurePosixPath(example.path).parts[:-1]}
+    if {"train", "test"} <= set(map(side_named, folders)):
+        log.warning(f"{file} lists images of train and test folders, and pools them. A split column keeps them apart.")
 
 
 def _further_columns(headings: list[str], used: list[int]) -> dict[str, int]:
@@ -71,8 +97,8 @@ def example_from(cells: Mapping[str, str], source: ImageSource, where: str) -> E
         raise UserError(f"{where} has the split {cells['split']!r}. Use train, validation or test.")
     if side == "test" or side_named(fold) == "test":
         side, fold = "test", ""
-    elif "fold" in cells and side != "validation" and (is_missing(fold) or fold == "-1"):
-        raise UserError(f"{where} has no fold. Give it one or `test`, or pass --fold_column=none.")
+    elif "fold" in cells and side != "validation" and (is_missing(fold) or fold == "-1" or side_named(fold)):
+        raise UserError(f"{where} has no fold. Give it a number or `test`, or pass --fold_column=none.")
     return Example(
         path, source, label, "" if is_unknown(patient) else patient, side, fold="" if is_missing(fold) else fold
     )
@@ -84,16 +110,16 @@ def _without_decimal(cell: str) -> str:
 
 
 def _located(examples: list[Example], file: Path) -> list[Example]:
-    """Finds the files of ids that lack an extension and, if none is beside the manifest, that lack their folder."""
+    """Finds the files of ids that lack their extension or, if most are not beside the manifest, their folder."""
     root = file.parent
     lost = [row for row, example in enumerate(examples) if not os.path.isfile(root / example.path)]
     candidates = _by_name(root, {PurePosixPath(examples[row].path).parent.as_posix() for row in lost}, depth=0)
     keys = {row: PurePosixPath(examples[row].path).as_posix() for row in lost}
-    if len(lost) == len(examples) and not any(key in candidates for key in keys.values()):
-        candidates = _by_name(root, {"."}, _SEARCH_DEPTH)
+    if 2 * sum(not _readable(candidates.get(key, [])) for key in keys.values()) > len(examples):
+        candidates = _by_name(root, {"."}, _SEARCH_DEPTH) | {key: x for key, x in candidates.items() if _readable(x)}
     located = list(examples)
     for row, key in keys.items():
-        found = candidates.get(key, [])
+        found = _readable(candidates.get(key, [])) or candidates.get(key, [])
         in_class = [path for path in found if name_key(examples[row].label) in map(name_key, path.parts[:-1])]
         found = in_class or found
         if len(found) > 1:
@@ -101,6 +127,11 @@ def _located(examples: list[Example], file: Path) -> list[Example]:
         if found:
             located[row] = replace(examples[row], path=found[0].as_posix(), source=root / found[0])
     return located
+
+
+def _readable(paths: list[PurePosixPath]) -> list[PurePosixPath]:
+    """Slides and PyTorch's files often lie beside the feature files that we can read."""
+    return [path for path in paths if path.suffix.lower() not in SLIDE_SUFFIXES | {".pt", ".npz"}]
 
 
 def _by_name(root: Path, folders: set[str], depth: int) -> dict[str, list[PurePosixPath]]:

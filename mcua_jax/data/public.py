@@ -146,7 +146,7 @@ def _magnification(root: Path, wanted: str, present: set[str]) -> str:
 def _folder_labels(root: Path, files: list[Path], subtypes: list[str]) -> list[str] | None:
     """The folders' names if they sort the images by diagnosis, and not by case or magnification."""
     try:
-        labels = [example.label for example in label_by_folder(root, files)]
+        labels = [example.label for example in label_by_folder(root, files, layout="class")]
     except UserError:
         return None
     by_subtype = len(set(zip(subtypes, labels, strict=True))) == len(set(subtypes))

@@ -18,7 +18,8 @@ class DataSource:
 
     Each `_column` names a manifest's heading, or is `none` if no column has that meaning.
     `layout` names the levels of a folder, as in `patient/class`, with `*` for one that means nothing.
-    `patient_pattern` is a regular expression whose first group finds the patient in each file's name.
+    `patient_pattern` is a regular expression whose first group finds the patient in each file's name or, if it has
+    a slash, in its path.
 
     >>> import mcua_jax
     >>> mcua_jax.audit(DataSource("images", patient_pattern=r"^(\\d)")).without_patient
@@ -48,7 +49,8 @@ class DataSource:
             pattern = re.compile(self.patient_pattern)
         except re.error as error:
             raise UserError(f"--patient_pattern={self.patient_pattern} is no regular expression: {error}.") from error
-        matches = (pattern.search(PurePosixPath(example.path).name) for example in examples)
+        texts = (one.path if "/" in self.patient_pattern else PurePosixPath(one.path).name for one in examples)
+        matches = map(pattern.search, texts)
         patients = [match and match[min(pattern.groups, 1)] for match in matches]
         if lacking := [example.path for example, patient in zip(examples, patients, strict=True) if not patient]:
             raise UserError(f"--patient_pattern={self.patient_pattern} finds no patient in {first_few(lacking, 3)}.")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mcua_jax.errors import UserError
+from mcua_jax.progress import log
 
 SHEET_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods"})
 _HEADER_SEARCH_LINES = 20
@@ -61,23 +62,40 @@ def _text_rows(file: Path, lines: list[str], skipped: int, delimiter: str) -> It
 
 
 def _read_workbook(file: Path, is_header: IsHeader) -> Sheet | None:
+    pages = _pages(file)
+    sheets = {}
+    for title, page in pages.items():
+        rows = enumerate(page, 1)
+        headings = next((cells for _, cells in itertools.islice(rows, _HEADER_SEARCH_LINES) if is_header(cells)), None)
+        if headings is not None:
+            sheets[title] = _sheet(file, headings, rows, has_delimiters=False)
+    if len(sheets) > 1:
+        raise UserError(f"{file} lists images on several sheets ({', '.join(sheets)}). Put them on one.")
+    if sheets and (others := [title for title, page in pages.items() if title not in sheets and len(page) > 1]):
+        log.warning(f"Only the sheet {next(iter(sheets))} of {file} is read, and not {', '.join(others)}.")
+    return next(iter(sheets.values()), None)
+
+
+def _pages(file: Path) -> dict[str, list[list[str]]]:
+    """Each sheet's cells as they are shown. A merged cell's text is in every row that it spans."""
     import openpyxl
 
     try:
-        workbook = openpyxl.load_workbook(io.BytesIO(file.read_bytes()), read_only=True, data_only=True)
+        workbook, formulas = (openpyxl.load_workbook(io.BytesIO(file.read_bytes()), data_only=x) for x in (True, False))
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
         raise UserError(f"{file} is damaged, has a password, or is no workbook. Save it again as .xlsx.") from error
-    sheets = {}
-    for page in workbook.worksheets:
-        # Some programs state too small a range, and the rows past it would be lost.
-        page.reset_dimensions()
-        rows = enumerate(([_cell_text(cell) for cell in row] for row in page.iter_rows()), 1)
-        headings = next((cells for _, cells in itertools.islice(rows, _HEADER_SEARCH_LINES) if is_header(cells)), None)
-        if headings is not None:
-            sheets[page.title] = _sheet(file, headings, rows, has_delimiters=False)
-    if len(sheets) > 1:
-        raise UserError(f"{file} lists images on several sheets ({', '.join(sheets)}). Put them on one.")
-    return next(iter(sheets.values()), None)
+    pages = {}
+    for page, written in zip(workbook.worksheets, formulas.worksheets, strict=True):
+        for cell, source in zip(*(itertools.chain.from_iterable(x.rows) for x in (page, written)), strict=True):
+            # A formula whose result is an empty text has the type of text.
+            if source.data_type == "f" and cell.value is None and cell.data_type == "n":
+                raise UserError(f"{file} has formulas with no result, as in {cell.coordinate}. Save it from Excel.")
+        rows = [[_cell_text(cell) for cell in row] for row in page.rows]
+        for merged in page.merged_cells.ranges:
+            for row in rows[merged.min_row : merged.max_row]:
+                row[merged.min_col - 1] = rows[merged.min_row - 1][merged.min_col - 1]
+        pages[page.title] = rows
+    return pages
 
 
 def _cell_text(cell: Any) -> str:

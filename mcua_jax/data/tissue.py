@@ -35,6 +35,8 @@ def tissue_shares(sketches: Sketches) -> Float[np.ndarray, " image"]:
 def tissue_mask(picture: Image.Image, sketch_size: Size) -> Bool[np.ndarray, "height width"]:
     """Where a picture has both texture, judged at `sketch_size`, and colour, unless it is all grey. Dust has none."""
     grey = np.asarray(picture.convert("L").resize(sketch_size, Image.Resampling.BOX))
-    textured = Image.fromarray(is_textured(grey)).resize(picture.size, Image.Resampling.NEAREST)
+    # Closed, since smooth stroma amid tissue is tissue too.
+    closed = ndimage.grey_closing(is_textured(grey), size=5)
+    textured = Image.fromarray(closed).resize(picture.size, Image.Resampling.NEAREST)
     chroma = ndimage.uniform_filter(np.ptp(np.asarray(picture), axis=-1).astype(np.float32), 3)
     return np.asarray(textured) & ((chroma > _MIN_CHROMA) | ~chroma.any())

@@ -40,7 +40,7 @@ def read_certificate(run: Run) -> dict[str, Any] | None:
     try:
         stored = dict(json.loads(file.read_bytes()))
         checksum = stored.pop("checksum", None)
-        if checksum is None and "rules" not in stored:
+        if run.first_format == 1 and checksum is None and stored.keys().isdisjoint(("rules", "plugins")):
             is_sound = 0 <= stored["threshold"] < math.inf and 0 < stored["max_error"] < 1
         else:
             is_sound = checksum == _checksum(run, stored)

@@ -32,16 +32,9 @@ def _added_columns(file: Path, ours: Collection[str]) -> list[str] | None:
         return None
     if sheet is None:
         return None
-
-    def is_ours(heading: str, cells: list[str]) -> bool:
-        # Another run's classes, or other groups, have other probabilities and counts.
-        is_computed = heading.startswith(("p_", "n_")) and not "".join(cells).strip("0123456789.e-")
-        return heading.removeprefix("'") in ours or is_computed or not any(cells)
-
-    columns = ([cells[position] for cells in sheet.rows.values()] for position in range(len(sheet.headings)))
-    return [
-        name or "(unnamed)" for name, cells in zip(sheet.headings, columns, strict=True) if not is_ours(name, cells)
-    ]
+    is_filled = [any(cells[position] for cells in sheet.rows.values()) for position in range(len(sheet.headings))]
+    filled = itertools.compress(sheet.headings, is_filled)
+    return [heading or "(unnamed)" for heading in filled if heading.removeprefix("'") not in ours]
 
 
 def require_replaceable(file: Path, ours: Collection[str]) -> None:

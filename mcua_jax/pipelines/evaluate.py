@@ -21,7 +21,7 @@ from mcua_jax.evaluation.rule import Rule, check_threshold
 from mcua_jax.evaluation.scored import ScoredSet
 from mcua_jax.evaluation.study import PATIENT, Groups, Study
 from mcua_jax.evaluation.summary import study_blocks, summarise
-from mcua_jax.files import PathLike, replacing, write_json, write_table, write_text
+from mcua_jax.files import PARTIAL, PathLike, remove_partial, replacing, write_json, write_table, write_text
 from mcua_jax.pipelines.compare import scored_set
 from mcua_jax.presets import load_config
 from mcua_jax.run import Run, write_arrays
@@ -110,6 +110,8 @@ def evaluate(
     compared = [scored_set(other, data, allow_leaks) for other in others]
     metrics["comparison"] = _comparison(scored, rule, metrics, compared) if others else []
 
+    for pattern in ("figures/*", *(f"{PARTIAL}*-{name}" for name in _OUTPUTS)):
+        remove_partial(folder, pattern)
     figures = charts(metrics, scored.images.labels, decisions)
     for name, svg in figures.items():
         with replacing(folder / "figures" / f"{name}.svg") as scratch:
