@@ -215,7 +215,7 @@ SAVED = {
     "inverted.tif": lambda path: tifffile.imwrite(path, ~PLANES, photometric="miniswhite", planarconfig="separate"),
     "turned.tif": lambda path: PICTURE.rotate(180).save(path, tiffinfo={274: 3}),
     "thumbnail_first.tif": thumbnail_first,
-    "deep.jp2": lambda path: imagecodecs.imwrite(path, DEEP, codec="jpeg2k", reversible=True),
+    "deep.jp2": lambda path: path.write_bytes(imagecodecs.jpeg2k_encode(DEEP, reversible=True)),
     "profile.png": profiled,
     "profile.tif": profiled,
 }

@@ -30,6 +30,7 @@ Framing = tuple[Size, bool]
 _Facts = tuple[str, np.ndarray, np.ndarray, bytes]  # a digest, a sketch, measures and a thumbnail
 _THUMBNAIL = (256, 256)
 _SHAPE_TOLERANCE = 1.1
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -174,6 +175,12 @@ def read_all(examples: Sequence[Example], read: Callable[[Example], T], title: s
             kind = WholeSlide if isinstance(result, WholeSlide) else kind
         else:
             yield result
+    if len(examples) > _MOST_NAMED and sum(map(len, failures.values())) == len(examples):
+        reason, paths = next(iter(failures.items()))
+        raise kind(
+            f"None of the {len(examples)} files can be used. For {first_few(paths, 3)}: {reason}.\n"
+            "A manifest's paths are relative to the manifest itself."
+        )
     if failures:
         lines = [f"Cannot use {', '.join(paths)}: {reason}." for reason, paths in failures.items()]
         raise kind("\n".join([*lines, "Mend or remove these files."]))
