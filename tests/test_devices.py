@@ -29,6 +29,7 @@ def one_device(manifest, tmp_path_factory):
     return train(tiny(**UNEVEN), manifest, tmp_path_factory.mktemp("one")).folder
 
 
+@pytest.mark.slow
 def test_four_devices_match_one_and_the_run_loads_on_one(one_device, manifest, tmp_path):
     four = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     output, _ = mcua("train", *FLAGS, f"--data={manifest}", f"--workdir={tmp_path}/run", env=four).communicate()

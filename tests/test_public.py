@@ -338,6 +338,7 @@ def test_tfds_prepares_its_histology_sets_without_tensorflow(name, write, tfds, 
     assert not (tmp_path / f"cache/data/tfds-{name}").exists() and "tensorflow" not in sys.modules
 
 
+@pytest.mark.slow
 def test_tfds_trains_without_tensorflow_on_images_smaller_than_a_patch(tfds, tmp_path):
     rows = write_images(tmp_path, 8, size=(24, 24))
     hidden = rows[5] | {"label": -1}

@@ -188,8 +188,8 @@ def test_predict_takes_a_manifest_and_diagnoses_its_patients(demo, tmp_path, cap
     assert patients["crowded251"]["best_guess"] == "crowded" and patients["lost"]["referral"] == "too few answered"
     assert "By patient" in capsys.readouterr().out
     (tmp_path / "answers.patients.csv").write_text("patient,age\n")
-    with pytest.raises(UserError, match="not an earlier output"):
-        mcua_jax.predict(demo.folder, tmp_path / "new/m.csv", tmp_path / "answers.csv")
+    assert main(["predict", *flags, str(tmp_path / "new/m.csv")]) == 1
+    assert "not an earlier output" in capsys.readouterr().err
 
 
 def test_the_miss_rate_is_bounded_even_where_the_error_is_low():

@@ -24,7 +24,7 @@ from mcua_jax.models.branch import extract
 from mcua_jax.models.context import Features
 from mcua_jax.models.graph import Variables
 from mcua_jax.models.losses import FeatureBatch
-from mcua_jax.pipelines import train as train_pipeline
+from mcua_jax.pipelines import splitting
 from mcua_jax.pipelines.classifier import Classifier
 from mcua_jax.run import Run
 from mcua_jax.training import checkpoints
@@ -169,6 +169,7 @@ def test_checkpoints_give_the_saved_held_out_logits(run_copy, manifest):
     np.testing.assert_allclose(own_fold, held_out_logits(run_copy), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_shuffled_labels_give_chance_accuracy(tmp_path):
     dataset = synthetic.synthetic_dataset()
     labels = np.random.default_rng(0).permutation([example.label for example in dataset.examples])
@@ -203,7 +204,7 @@ def test_a_folds_weights_ignore_its_held_out_pixels_and_labels(changes, manifest
         replace(example, source=next(others).source, label="sparse") if fold == 1 else example
         for example, fold in zip(dataset.examples, folds, strict=True)
     ]
-    monkeypatch.setattr(train_pipeline, "assign_folds", lambda *arguments: folds)
+    monkeypatch.setattr(splitting, "assign_folds", lambda *arguments: folds)
     train(config, replace(dataset, examples=tuple(examples)), tmp_path / "after")
 
     def unchanged(fold):
