@@ -38,10 +38,10 @@ def brief_run(config, folder):
 
 
 def test_mcua_runs_at_full_network_size(tmp_path):
-    """With each branch's first and last member, since each shape takes half a minute to compile and run."""
+    """Both backbones and both scales, with two members each. Every further branch or member adds a minute or so."""
     config = load_config("mcua", BRIEF)
-    branches = tuple(replace(one, members=(one.members[0], one.members[-1])) for one in config.branches)
-    assert brief_run(replace(config, branches=branches), tmp_path) == (6, 50)
+    branches = tuple(replace(one, members=(one.members[0], one.members[-1])) for one in config.branches[1:])
+    assert brief_run(replace(config, branches=branches), tmp_path) == (4, 50)
 
 
 @pytest.mark.parametrize("preset", sorted(set(preset_names()) - {"mcua", "demo"}))

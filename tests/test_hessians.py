@@ -14,7 +14,8 @@ from mcua_jax.models.graph import Variables
 
 STEP = 1e-8  # so small that a ReLU hardly ever changes sides, and none does with these seeds
 QUICK = ("tiny_cnn", "vit")
-BUILT_IN = [name for name in BACKBONES if name != FEATURE_FILES]
+# These two only repeat the blocks of ResNet-50 and DenseNet-121 more often, and take minutes.
+BUILT_IN = [name for name in BACKBONES if name not in (FEATURE_FILES, "resnet152", "densenet169")]
 
 
 @pytest.fixture(autouse=True)

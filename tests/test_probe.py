@@ -22,6 +22,7 @@ from mcua_jax.training.inner_folds import inner_folds
 from mcua_jax.training.probe import fit_probe
 from mcua_jax.training.ridge import Examples, fit_ridge
 from mcua_jax.uncertainty.combiners import Members, Record, earned_weights
+from mcua_jax.uncertainty.temperature import apply_temperature
 
 PENALTIES = 0.01, 0.3, 10
 
@@ -146,7 +147,9 @@ def test_an_ensemble_records_its_choices_and_guesses_with_its_weights(ensemble_r
     assert [member["weight"] for member in ensemble_run.metrics["members"]] == pytest.approx(image_weights.mean(axis=0))
     rows, classes = read_csv(folder / "predictions.csv"), ensemble_run.metrics["classes"]
     expected = np.einsum("im,imc->ic", image_weights, means)
-    np.testing.assert_allclose([[float(row[f"p_{name}"]) for name in classes] for row in rows], expected, atol=1e-4)
+    temperatures = np.array(ensemble_run.metrics["calibration"]["temperatures"])[images.folds]
+    written = [[float(row[f"p_{name}"]) for name in classes] for row in rows]
+    np.testing.assert_allclose(written, apply_temperature(expected, temperatures), atol=1e-4)
     assert [row["best_guess"] for row in rows] == [classes[label] for label in expected.argmax(axis=1)]
 
     model = mcua_jax.load(folder, fold=1)
