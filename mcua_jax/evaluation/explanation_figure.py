@@ -83,6 +83,7 @@ def _overlay(axes: Axes, picture: Image.Image, title: str, label: str, values: n
     _show(axes, picture.convert("L"), title)
     shown = axes.imshow(values, extent=_extent(picture), interpolation="bilinear", **style)  # type: ignore[arg-type]
     axes.figure.colorbar(shown, ax=axes, location="bottom", shrink=0.7, pad=0.02, aspect=30, label=label)
+    axes.set_anchor("N")  # the colour bar has moved it
 
 
 def _draw_evidence(axes: Axes, explanation: Explanation, guess: str) -> None:

@@ -9,7 +9,7 @@ from mcua_jax.uncertainty.scores import ImageFeatures
 
 ByBranch = Float[np.ndarray, "image branch"]
 _AXES = 32  # more make the stored reference larger, and tell other organs apart no better
-_RIDGE = 0.03
+_RIDGE = 0.03  # runs store distances that were computed with it, so a change needs a migration
 
 
 class Reference(NamedTuple):
