@@ -6,7 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -15,11 +15,17 @@ U = TypeVar("U")
 log = logging.getLogger("mcua_jax")
 
 
-def progress(items: Iterable[T], title: str, total: int, done: int = 0) -> Iterable[T]:
+def bar(title: str, total: int | None, done: int = 0, **options: Any) -> tqdm:
     """A bar with the time left. It stays hidden for short jobs, and updates rarely in a log file."""
     interval = 0.2 if sys.stderr.isatty() else 30
     hidden = not log.isEnabledFor(logging.INFO)
-    return tqdm(items, title, total, initial=done, delay=1, mininterval=interval, maxinterval=60, disable=hidden)
+    return tqdm(
+        desc=title, total=total, initial=done, delay=1, mininterval=interval, maxinterval=60, disable=hidden, **options
+    )
+
+
+def progress(items: Iterable[T], title: str, total: int, done: int = 0) -> Iterable[T]:
+    return bar(title, total, done, iterable=items)
 
 
 def one_behind(started: Iterable[T]) -> Iterator[T]:

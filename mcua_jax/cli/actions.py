@@ -172,12 +172,14 @@ def explain(call: Invocation) -> int:
 
 
 def slide(call: Invocation) -> int:
+    from mcua_jax.evaluation.diagnosis import MIXED
+
     if len(call.inputs) > 1:
         raise UserError("`mcua slide` takes one slide at a time.")
     result = mcua_jax.classify_slide(slide=call.inputs[0], **call.options)
     print(f"Fields with tissue: {_tally(result.fields.values())}.")
     found = result.diagnosis
-    remedy = " --severity gives the worst finding." if found.referral == "mixed findings" else ""
+    remedy = " --severity gives the worst finding." if found.referral == MIXED else ""
     print(f"Slide: {found.diagnosis or f'referred ({found.referral})'}.{remedy}")
     print("\n".join(f"Wrote {path}" for path in result.files))
     return 0

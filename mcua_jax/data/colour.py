@@ -9,6 +9,8 @@ from PIL import Image, ImageCms
 
 from mcua_jax.errors import UnreadableImage
 
+TOO_DEEP = "it has 32-bit or signed samples. Save it with 8 or 16 bits"
+
 
 def to_8_bits(samples: np.ndarray, bits: int) -> UInt8[np.ndarray, "*shape"]:
     """Scales unsigned samples so that the largest value of their depth is 255.

@@ -2,8 +2,6 @@
 
 import hashlib
 import importlib.metadata
-import logging
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,10 +9,9 @@ from typing import Any, TypeVar
 
 import requests
 import urllib3
-from tqdm import tqdm
 
 from mcua_jax.errors import UserError
-from mcua_jax.progress import log
+from mcua_jax.progress import bar, log
 
 T = TypeVar("T")
 WAITS = (1, 2, 4, 8, 15, 30)  # seconds, after each failure in a row that brought no new bytes
@@ -114,10 +111,14 @@ def _receive(url: str, part: Path) -> bool:
         if response.status_code != requests.codes.partial_content:
             start = 0  # the server ignores Range
         length = response.raw.length_remaining
-        with part.open("ab" if start else "wb") as file, _bar(part.stem, start, length and start + length) as bar:
+        total = length and start + length
+        with (
+            part.open("ab" if start else "wb") as file,
+            bar(part.stem, total, start, unit="B", unit_scale=True) as shown,
+        ):
             # Some servers label a `.gz` file as compressed in transit, and decoding it would change its checksum.
             for chunk in response.raw.stream(2**16, decode_content=False):
-                bar.update(file.write(chunk))
+                shown.update(file.write(chunk))
     return start > 0
 
 
@@ -165,11 +166,3 @@ def _matches(file: Path, checksum: str) -> bool:
     with file.open("rb") as stream:
         # Without the flag, a system in FIPS mode refuses MD5.
         return hashlib.file_digest(stream, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest() == digest
-
-
-def _bar(title: str, done: int, total: int | None) -> tqdm:
-    interval = 0.2 if sys.stderr.isatty() else 30
-    hidden = not log.isEnabledFor(logging.INFO)
-    return tqdm(
-        desc=title, total=total, initial=done, unit="B", unit_scale=True, delay=1, mininterval=interval, disable=hidden
-    )

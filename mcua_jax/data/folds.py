@@ -104,6 +104,11 @@ def fold_leaks(dataset: Dataset, patients: Sequence[str], copies: Int[np.ndarray
     )
 
 
+def knows_patients(split: str, patients: np.ndarray) -> bool:
+    """Whether folds of this `split` keep most of these images with their patients."""
+    return split == "patient" and bool(np.mean(patients != "") > 0.5)
+
+
 def split_name(patients: Sequence[str]) -> str:
     """What grouping by these patients achieves: `patient`, `partial` or `image`."""
     if all(patients):

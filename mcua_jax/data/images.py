@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import UInt8
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from mcua_jax.data.colour import require_full_range, to_8_bits, to_srgb
+from mcua_jax.data.colour import TOO_DEEP, require_full_range, to_8_bits, to_srgb
 from mcua_jax.data.dataset import ImageSource
 from mcua_jax.data.tiff import Tiff, is_tiff
 from mcua_jax.errors import UnreadableImage, WholeSlide
@@ -81,7 +81,7 @@ def decode(source: ImageSource) -> Image.Image:
         else:
             image, profile, is_deep = opened, opened.info.get("icc_profile"), has_16_bits(opened)
         if image.mode in ("I", "F"):
-            raise UnreadableImage("it has 32-bit or signed samples. Save it with 8 or 16 bits")
+            raise UnreadableImage(TOO_DEEP)
         image.load()
         # Sound pixels are still a picture when the camera's notes are damaged.
         with suppress(*_CODEC_ERRORS):
@@ -106,7 +106,7 @@ def decode_jpeg_2000(file: IO[bytes]) -> tuple[Image.Image, bool]:
     # The codestream's SIZ segment states the depth of its first channel, less one.
     bits = 1 + content[content.index(b"\xff\x4f\xff\x51") + 42]
     if bits > 16:
-        raise UnreadableImage("it has 32-bit or signed samples. Save it with 8 or 16 bits")
+        raise UnreadableImage(TOO_DEEP)
     return Image.fromarray(to_8_bits(imagecodecs.jpeg2k_decode(content), bits)), bits == 16
 
 

@@ -46,9 +46,8 @@ def read_manifest(file: Path, stated: Mapping[str, str] | None = None, labelled:
         named["path"] = named["path"].replace("\\", "/")
         if is_unknown(named.get("patient", "")) and not is_unknown(named.get("part", "")):
             # Slide 7 is not patient 7.
-            named["patient"] = ("" if meanings.patient is None else f"{sheet.headings[positions['part']]} ") + named[
-                "part"
-            ]
+            prefix = "" if meanings.patient is None else f"{sheet.headings[positions['part']]} "
+            named["patient"] = prefix + named["part"]
         example = example_from(named, file.parent / named["path"], f"{file}, line {number}")
         examples.append(replace(example, cells=tuple((name, cells[position]) for name, position in further.items())))
     examples = _located(examples, file)

@@ -11,7 +11,7 @@ from jaxtyping import Shaped
 from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from mcua_jax.data.colour import to_8_bits
+from mcua_jax.data.colour import TOO_DEEP, to_8_bits
 from mcua_jax.errors import UnreadableImage
 from mcua_jax.tiling import Size
 
@@ -99,7 +99,7 @@ class Tiff:
         if others not in ([], ["C"], ["S"]) or [_size(one) for one in self.file.series].count(_size(series)) > 1:
             raise UnreadableImage("it holds several pages. Save the one to classify as an RGB image")
         if series.dtype.kind not in "ub" or series.dtype.itemsize > 2:
-            raise UnreadableImage("it has 32-bit or signed samples. Save it with 8 or 16 bits")
+            raise UnreadableImage(TOO_DEEP)
         channels = series.size // math.prod(_size(series)) - self._has_alpha
         if channels not in _MODES.get(page.photometric, ()):
             space = getattr(page.photometric, "name", page.photometric)

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from mcua_jax.data.dataset import Columns
-from mcua_jax.data.folds import TEST
+from mcua_jax.data.folds import TEST, knows_patients
 from mcua_jax.data.tissue import tissue_shares
 from mcua_jax.errors import Unscorable, UserError
 from mcua_jax.evaluation.distances import FeatureDistances
@@ -41,10 +41,9 @@ def _require_fitting(run: Run, logits: Logits, images: int) -> None:
     """The only check that a run without a ledger allows."""
     config = run.config
     shapes = {(x.shape[0], x.shape[2], x.shape[-1]) for x in logits.members.values()}
-    has_parts = set(config.gate.samplers) <= set(logits.members) and set(logits.patches) == {
-        x.name for x in config.branches
-    }
-    if not has_parts or shapes != {(images, len(config.member_names), len(run.classes))}:
+    has_samplers = set(config.gate.samplers) <= set(logits.members)
+    has_branches = set(logits.patches) == {branch.name for branch in config.branches}
+    if not (has_samplers and has_branches) or shapes != {(images, len(config.member_names), len(run.classes))}:
         raise UserError(
             f"The logits in {run.folder} are from another run. Restore its own, or train in a new --workdir."
         )
@@ -170,8 +169,8 @@ class ScoredSet:
         return Policy(vote, threshold, temperature, self.screen(rows))
 
     def screen(self, rows: np.ndarray | slice = slice(None)) -> Screen:
-        by_patient = self.run.config.split == "patient" and np.mean(self.images.patients != "") > 0.5
-        return Screen.fit(self.signs[rows], self.images.labels[rows], bool(by_patient))
+        by_patient = knows_patients(self.run.config.split, self.images.patients)
+        return Screen.fit(self.signs[rows], self.images.labels[rows], by_patient)
 
     def _fit_gate(
         self, rule: Rule, rows: np.ndarray | slice = slice(None)

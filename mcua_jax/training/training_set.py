@@ -12,6 +12,7 @@ from jaxtyping import Float, Int, PRNGKeyArray
 
 from mcua_jax import devices
 from mcua_jax.data.bag_rows import BagRows
+from mcua_jax.data.folds import knows_patients
 from mcua_jax.models.branch import with_held_out_logits
 from mcua_jax.models.graph import Tree
 from mcua_jax.models.losses import FeatureBatch
@@ -118,9 +119,7 @@ class TrainingSet:
 
     @property
     def knows_patients(self) -> bool:
-        """Whether the folds keep most of these images with their patients."""
-        job = self.job
-        return job.config.split == "patient" and bool(np.mean(job.images.patients[self.images] != "") > 0.5)
+        return knows_patients(self.job.config.split, self.job.images.patients[self.images])
 
     @cached_property
     def _inner_heads(self) -> Tree | None:
