@@ -9,12 +9,13 @@ FOLDER/PRESET.md. Each seed also cuts the folds anew. Further samplers are drawn
 import argparse
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import plain_baseline
+from markdown_tables import table
 
 import mcua_jax
 from mcua_jax.cli.tuning import tune_process
@@ -73,11 +74,6 @@ def run_trial(name: str, source: str, config: Config, options: argparse.Namespac
         sources = [example.source for example in examples]
         np.save(file, plain_baseline.whole_image_features(sources, runs[0].run.image_size))
     return Trial(name, runs, [plain_baseline.score_plainly(scored, np.load(file)) for scored in runs])
-
-
-def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = ["| " + " | ".join(cells) + " |" for cells in (header, *rows)]
-    return "\n".join([f"### {title}", "", lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
 def value(method: Method, measure: str) -> str:

@@ -19,6 +19,7 @@ from pathlib import Path
 from commands import time_commands
 
 HERE = Path(__file__).parent
+STAY = HERE / "stay.py"
 FINETUNED = ("densenet161", "resnet152", "densenet161_fixed", "resnet152_fixed", "dinov2_small", "dinov2_base")
 WORKLOADS = (
     *(f"finetune_{name}" for name in FINETUNED),
@@ -32,30 +33,35 @@ Command = tuple[object, ...]
 
 
 def commands_for(workload: str, options: argparse.Namespace) -> dict[str, Command]:
-    ours, one_fold = (sys.executable, HERE / "workloads.py"), (1,) if workload.startswith("finetune") else ()
+    ours, one_fold = (sys.executable, STAY, HERE / "workloads.py"), (1,) if workload.startswith("finetune") else ()
     commands: dict[str, Command] = {"ours": (*ours, "auto", workload)}
     if options.baseline:
         script = options.baseline / "benchmarks/workloads.py"
-        commands["baseline"] = "env", f"PYTHONPATH={options.baseline}", sys.executable, script, "auto", workload
+        commands["baseline"] = "env", f"PYTHONPATH={options.baseline}", sys.executable, STAY, script, "auto", workload
     if not options.peer_python:
         return commands
-    commands["tuned"] = options.peer_python, options.peer, "tuned", workload
+    commands["tuned"] = options.peer_python, STAY, options.peer, "tuned", workload
     if one_fold:
         commands["single"] = *ours, "auto", workload, *one_fold
     if options.float32:
         # The peer's `plain` mode is never faster than `eager`.
-        commands["eager"] = options.peer_python, options.peer, "eager", workload
+        commands["eager"] = options.peer_python, STAY, options.peer, "eager", workload
         commands["float32"] = *ours, "float32", workload, *one_fold
     return commands
 
 
 def run_together(commands: list[Command]) -> list[dict | None]:
-    """Each command's last line, unless it fails. They compile side by side, and take turns to be timed."""
+    """Each command's line of JSON, unless it fails. They compile side by side, and take turns to be timed."""
     with tempfile.NamedTemporaryFile() as lock:
         environment = os.environ | {"PEER_LOCK": lock.name, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        processes = [subprocess.Popen(map(str, line), env=environment, stdout=subprocess.PIPE) for line in commands]
-        outputs = [(process.communicate()[0], process.returncode) for process in processes]
-    return [None if failed else json.loads(output.splitlines()[-1]) for output, failed in outputs]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        processes = [subprocess.Popen(map(str, line), env=environment, **pipes) for line in commands]
+        outputs = [next((line for line in process.stdout if line.startswith(b"{")), None) for process in processes]
+        for process in processes:
+            process.stdin.close()
+        for process in processes:
+            process.wait()
+    return [output and json.loads(output) for output in outputs]
 
 
 def run_all(commands: list[Command], jobs: int) -> Iterator[dict]:

@@ -1,5 +1,6 @@
-"""`laptop`'s three frozen branches and two fine-tuned transformers, with eight views at test time.
+"""`laptop`'s three frozen branches and two fine-tuned transformers.
 
+New images go through one final model, in three views.
 The default on an accelerator; docs/results.md says what has been measured. To fine-tune a pathology model:
 
 mcua train --config=best --data=FOLDER --config.branches.1.weights=owkin/phikon
@@ -29,4 +30,6 @@ def get_config() -> Config:
     context = replace(laptop.context, augmented_views=3)
     # Where fine-tuning fits a few patients too closely, the vote passes to the frozen branches.
     branches = small, large, *laptop.branches
-    return replace(laptop, name="best", branches=branches, finetune=finetune, context=context, test_views=8)
+    return replace(
+        laptop, name="best", branches=branches, finetune=finetune, context=context, test_views=3, final_model=True
+    )

@@ -56,4 +56,5 @@ def get_config() -> Config:
         gate=Gate(samplers=("mc_dropout",), samples=50, score="std", combiner="hard_gate"),
         augmentation="colour",
         balance_classes=False,
+        final_model=True,
     )

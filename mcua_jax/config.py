@@ -159,6 +159,17 @@ class Config:
     checkpoint_seconds: NonNegativeFloat = 120
     fold_seed: Seed = 0
     samplers: dict[FolderName, dict[str, JsonValue]] = field(default_factory=dict, hash=False)
+    final_model: bool = False
+
+    @property
+    def model_count(self) -> int:
+        """The final model trains as one more fold, which holds no image out. Its number is `folds`."""
+        return self.folds + self.final_model
+
+    @property
+    def deciding_models(self) -> list[int]:
+        """The numbers of the models that classify new images."""
+        return [self.folds] if self.final_model else list(range(self.folds))
 
     @property
     def context_seed(self) -> int:

@@ -10,7 +10,7 @@ from mcua_jax.errors import UserError, reading
 from mcua_jax.files import write_json
 
 
-def _identity(path: Path) -> str | None:
+def identity_of(path: Path) -> str | None:
     """Without reading the arrays. None for what is missing or damaged, which its own reader will report."""
     try:
         if path.is_dir():
@@ -24,6 +24,11 @@ def _identity(path: Path) -> str | None:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
+def digest(content: object) -> str:
+    """Of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
 def entries(folder: Path) -> dict[str, str]:
     """A run of format 1 has none."""
     file = folder / "ledger.json"
@@ -32,7 +37,7 @@ def entries(folder: Path) -> dict[str, str]:
 
 
 def record(folder: Path, paths: Iterable[Path]) -> None:
-    found = {path.relative_to(folder).as_posix(): _identity(path) for path in paths}
+    found = {path.relative_to(folder).as_posix(): identity_of(path) for path in paths}
     write_json(folder / "ledger.json", entries(folder) | found)
 
 
@@ -45,7 +50,7 @@ def forget(folder: Path, paths: Iterable[Path]) -> None:
 def require_own(folder: Path, prefix: str) -> None:
     """Checks every entry whose path starts so."""
     for name, identity in entries(folder).items():
-        if name.startswith(prefix) and _identity(folder / name) not in (identity, None):
+        if name.startswith(prefix) and identity_of(folder / name) not in (identity, None):
             raise UserError(
                 f"{folder / name} is from another run. Restore this run's own, or train in a new --workdir."
             )

@@ -206,7 +206,7 @@ def load(
     kernels: str = "reference",
     precision: str = "float32",
 ) -> Model:
-    """The model of a finished run that held out this fold.
+    """The model of a finished run that held out this fold. A final model has the number after the last fold's.
 
     `sampler` is one of the run's, by default its first, or `deterministic` for one pass without dropout.
     The `reference` kernels are plain Flax, with derivatives of any order. `fast` are the commands' own.
@@ -219,8 +219,8 @@ def load(
     run = Run.open(workdir)
     note_changed_plugins(run)
     config = load_config(run.config, {"kernels": kernels, "precision": precision})
-    if fold not in range(config.folds):
-        raise UserError(f"{workdir} has no fold {fold!r}. Choose from 0 to {config.folds - 1}.")
+    if fold not in range(config.model_count):
+        raise UserError(f"{workdir} has no fold {fold!r}. Choose from 0 to {config.model_count - 1}.")
     sampler = sampler or config.gate.samplers[0]
     if sampler not in (*config.gate.samplers, "deterministic"):
         choices = ", ".join(dict.fromkeys([*config.gate.samplers, "deterministic"]))

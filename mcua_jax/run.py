@@ -70,7 +70,7 @@ class Images:
 class Logits:
     """Member logits by sampler, patch logits by branch and, where a score needs them, mean features by branch.
 
-    The `model` axis has one entry for held-out images, and one for each fold for new images.
+    The `model` axis has one entry for held-out images, and one for each deciding model for new images.
     """
 
     members: dict[str, Float[np.ndarray, "image model member sample class"]]
@@ -177,14 +177,14 @@ class Run:
         """Writes what is known before training."""
         self.save_config()
         write_table(self.folder / "folds.csv", images.identities(self.classes))
-        write_arrays(self.folder / "images.npz", vars(images))
+        write_arrays(self.images_file, vars(images))
         with replacing(self.folder / "thumbnails.zip") as scratch, zipfile.ZipFile(scratch, "w") as archive:
             for row, thumbnail in enumerate(thumbnails):
                 archive.writestr(f"{row}.jpg", thumbnail)
 
     @property
     def is_finished(self) -> bool:
-        return self._logits_file(CROSS_VALIDATION).exists()
+        return self.logits_file(CROSS_VALIDATION).exists()
 
     def checkpoint(self, branch: str, name: str) -> Path:
         return self.folder / "checkpoints" / branch / name
@@ -204,8 +204,12 @@ class Run:
         """Work in progress, removed when training ends."""
         return self.folder / "in_progress"
 
+    @property
+    def images_file(self) -> Path:
+        return self.folder / "images.npz"
+
     def images(self) -> Images:
-        return Images(**read_arrays(self.folder / "images.npz"))
+        return Images(**read_arrays(self.images_file))
 
     def thumbnail(self, row: int) -> bytes:
         with reading(self.folder / "thumbnails.zip"), zipfile.ZipFile(self.folder / "thumbnails.zip") as archive:
@@ -250,20 +254,20 @@ class Run:
                     return np.load(file, mmap_mode="r")
         return None
 
-    def _logits_file(self, side: str) -> Path:
+    def logits_file(self, side: str) -> Path:
         return self.folder / "logits" / f"{side}.npz"
 
     def save_logits(self, side: str, logits: Logits) -> None:
         """Held-out logits are stored without the model axis, as `[image, member, sample, class]`."""
         arrays = {name: x[:, 0] if side == CROSS_VALIDATION else x for name, x in logits.flat().items()}
-        file = self._logits_file(side)
+        file = self.logits_file(side)
         ledger.forget(self.folder, [file])
         write_arrays(file, arrays)
         ledger.record(self.folder, [file])
 
     def logits(self, side: str) -> Logits:
         ledger.require_own(self.folder, f"logits/{side}")
-        arrays = read_arrays(self._logits_file(side))
+        arrays = read_arrays(self.logits_file(side))
         return Logits.unflatten({name: x[:, None] if side == CROSS_VALIDATION else x for name, x in arrays.items()})
 
 

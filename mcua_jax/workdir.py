@@ -46,8 +46,10 @@ def earlier_run(folder: Path, config: Config) -> Run | None:
 
 
 def continuing(run: Run, config: Config) -> Config:
-    """The command that began a run of format 1 had no `fold_seed` to give."""
-    return replace(config, fold_seed=config.fold_seed or run.config.fold_seed) if run.first_format == 1 else config
+    """The command that began a run of format 1 had no `fold_seed` to give, and trained no final model."""
+    if run.first_format > 1:
+        return config
+    return replace(config, fold_seed=config.fold_seed or run.config.fold_seed, final_model=False)
 
 
 def _fixed_fields(config: Config, is_finished: bool) -> dict[str, Any]:

@@ -55,7 +55,7 @@ def test_a_released_run_gives_the_same_logits_and_is_left_as_it_is(name, release
         inputs = model.prepare(files)
         assert_near(model.apply(model.params, inputs), answers[f"members/{sampler}"][:, 1])
     frames = {(run.config.branches[0].frame, True): np.uint8(np.round(255 * inputs["tiny"]))}
-    logits = Ensemble.load(run, run.config.gate.samplers).start(frames, votes=True)().flat()
+    logits = Ensemble.load(run, run.config.gate.samplers, run.config.deciding_models).start(frames, votes=True)().flat()
     assert logits.keys() == answers.keys()
     jax.tree.map(assert_near, logits, answers)
     assert contents(released / name) == before

@@ -7,8 +7,14 @@ import pytest
 from flax import nnx
 from PIL import Image, ImageEnhance
 
+import mcua_jax
+from mcua_jax import devices
+from mcua_jax.config import resolve
 from mcua_jax.data import augment, synthetic
 from mcua_jax.kernels import ops
+from mcua_jax.kernels.batching import inference_batch_size
+from mcua_jax.models.backbone import build_backbone, describe_backbone
+from mcua_jax.models.branch import BranchModel
 from mcua_jax.tiling import patch_origins
 
 KEY = jax.random.key(0)
@@ -121,3 +127,14 @@ def test_views_turn_the_image_before_cropping():
     np.testing.assert_array_equal(views[0][4], PICTURE[32:, 32:64])
     np.testing.assert_array_equal(views[2], views[0][::-1, ::-1, ::-1])
     assert len({view.tobytes() for view in views}) == 9
+
+
+@pytest.mark.parametrize(("room", "images"), [(0, 1), (3, 3), (13, 8), (20, 16), (1000, 32)])
+def test_an_accelerators_inference_batch_keeps_to_its_memory(room, images, monkeypatch):
+    config = resolve(mcua_jax.load_config("demo", {"context.network": "planes"}), (96, 64))
+    branch = config.branches[0]
+    model = BranchModel.of(config, branch, build_backbone(branch, describe_backbone(branch, None), classes=3))
+    two_widest_maps = 2 * 64 * 6 * model.feature_spec.pixels * 4
+    monkeypatch.setattr(devices, "platform", lambda: "gpu")
+    monkeypatch.setattr(devices, "resident_bytes", lambda: room * two_widest_maps)
+    assert inference_batch_size(model, branch.context_stride) == images

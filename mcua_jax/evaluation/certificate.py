@@ -1,6 +1,5 @@
 """`calibration.json`: the threshold that `calibrate` has certified."""
 
-import hashlib
 import json
 import math
 from collections.abc import Mapping
@@ -23,8 +22,7 @@ def _referral_rules(run: Run) -> list[str]:
 def _checksum(run: Run, content: Mapping[str, Any]) -> str:
     """Ties the content to this run's data and backbones."""
     backbones = {name: identity for name, identity in ledger.entries(run.folder).items() if name.endswith("/backbone")}
-    text = json.dumps([content, run.data.fingerprint, backbones], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return ledger.digest([content, run.data.fingerprint, backbones])
 
 
 def save_certificate(run: Run, facts: Mapping[str, object]) -> None:

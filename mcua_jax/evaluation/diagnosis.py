@@ -50,11 +50,11 @@ class Pooling:
     classes: tuple[str, ...]
 
     @classmethod
-    def of(cls, classes: Sequence[str], severity: Sequence[str], training: Images | None = None) -> "Pooling":
+    def of(cls, classes: Sequence[str], severity: Sequence[str], patients_have_one_class: bool = False) -> "Pooling":
         """A majority can outvote a small cancer, so the training images must show that a patient has one class."""
         if severity:
             return cls(WORST, tuple(severity))
-        return cls(MAJORITY if training is not None and _have_one_class(training) else UNANIMOUS, tuple(classes))
+        return cls(MAJORITY if patients_have_one_class else UNANIMOUS, tuple(classes))
 
     def label(self, labels: Sequence[str]) -> str:
         """The true diagnosis. It is empty for mixed labels, unless their severity is known."""
@@ -99,7 +99,7 @@ class Pooling:
         return UNASSESSED if is_hidden else ""
 
 
-def _have_one_class(images: Images) -> bool:
+def patients_have_one_class(images: Images) -> bool:
     by_patient = [images.labels[rows] for rows in rows_by_name(images.patients.tolist()).values() if len(rows) > 1]
     return bool(by_patient) and bool(np.mean([np.ptp(labels) > 0 for labels in by_patient]) <= _MOST_MIXED_PATIENTS)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -16,11 +17,14 @@ ByMember = Float[np.ndarray, "image member"]
 
 @dataclass(frozen=True)
 class FeatureDistances:
-    """`images` are all of the run's."""
+    """It reads nothing until a score asks."""
 
     run: Run
-    images: Images
     _fitted: dict[tuple[FeatureScore, str, int], Distance] = field(default_factory=dict)
+
+    @cached_property
+    def images(self) -> Images:
+        return self.run.images()
 
     def of_new(self, features: Mapping[str, ImageFeatures], fold: int, score: FeatureScore) -> ByMember:
         """`features` are by branch, from this fold's backbones. A branch's members share its distance."""

@@ -15,7 +15,12 @@ def methods_paragraph(run: Run, metrics: Metrics) -> str:
         f"in the classes {', '.join(run.classes)}.",
         f"The members read {'; '.join(map(_branch_phrase, config.branches))}.",
     ]
-    if metrics["training_cohort"]:
+    if metrics["training_cohort"] and config.final_model:
+        sentences.append(
+            f"One model, trained on all of these, was tested on {wording.cohort_phrase(metrics['cohort'])}. "
+            f"Its threshold, temperature and limits came from {config.folds}-fold cross-validation."
+        )
+    elif metrics["training_cohort"]:
         sentences.append(
             f"Its {config.folds} fold models were tested on {wording.cohort_phrase(metrics['cohort'])}, "
             "and an image was answered only if a majority of them were sure of the same class."

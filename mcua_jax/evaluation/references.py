@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -9,9 +10,8 @@ from jaxtyping import Float, Int
 from mcua_jax import ledger
 from mcua_jax.data.folds import TEST
 from mcua_jax.errors import reading
-from mcua_jax.run import Run, read_arrays, write_arrays
+from mcua_jax.run import Run, write_arrays
 from mcua_jax.uncertainty.familiarity import ByBranch, Reference
-from mcua_jax.uncertainty.scores import ImageFeatures
 
 NO_REFERENCE = (
     "This run has no record of its training images' features, so it cannot refer unfamiliar tissue. "
@@ -23,13 +23,13 @@ _CHUNK = 1024
 
 @dataclass(frozen=True)
 class References:
-    """Each branch's reference in each fold. `distances` are those of all the run's own images.
+    """Each branch's reference in each model.
 
-    A held-out image has its own fold's distance. Any other has the median over the folds, so a majority decides.
+    A held-out image has its own fold's distance. Any other has the deciding models' median, so a majority decides.
     """
 
     by_branch: dict[str, list[Reference]]
-    distances: ByBranch
+    file: Path
 
     @classmethod
     def open(cls, run: Run) -> "References | None":
@@ -37,22 +37,27 @@ class References:
         if not file.exists():
             return None
         ledger.require_own(run.folder, file.name)
-        arrays = read_arrays(file)
 
         def stored(branch: str, fold: int) -> Reference:
             return Reference(*(arrays[f"{branch}/fold{fold}/{field}"] for field in Reference._fields))
 
-        with reading(file):
-            folds = range(run.config.folds)
+        with reading(file), np.load(file) as arrays:
+            folds = range(run.config.model_count)
             by_branch = {branch.name: [stored(branch.name, fold) for fold in folds] for branch in run.config.branches}
-            return cls(by_branch, arrays["distances"])
+            return cls(by_branch, file)
+
+    @property
+    def distances(self) -> ByBranch:
+        """Those of all the run's own images."""
+        with reading(self.file), np.load(self.file) as arrays:
+            return arrays["distances"]
 
     def of_new(
         self, features: Mapping[str, Float[np.ndarray, "image model feature"]], folds: Sequence[int]
     ) -> ByBranch:
-        """From the features by branch that come with logits, as these fold models judge them."""
+        """From the features by branch that come with the logits of these models."""
         by_branch = [
-            [references[fold].distance(features[branch][:, fold]) for fold in folds]
+            [references[fold].distance(features[branch][:, place]) for place, fold in enumerate(folds)]
             for branch, references in self.by_branch.items()
         ]
         return np.median(by_branch, axis=1).T
@@ -64,15 +69,17 @@ def add_references(run: Run) -> None:
         return
     folds = run.images().folds
     arrays: dict[str, np.ndarray] = {}
-    distances = np.full((run.config.folds, len(folds), len(run.config.branches)), np.nan)
+    distances = np.full((run.config.model_count, len(folds), len(run.config.branches)), np.nan)
     for column, branch in enumerate(run.config.branches):
-        for fold in range(run.config.folds):
+        for fold in range(run.config.model_count):
             features = run.features(branch.name, fold)
             if features is None:
                 return
-            is_scored = np.isin(folds, (fold, TEST))
-            reference = Reference.fit(features[_at_most(np.flatnonzero(~is_scored), _MOST_FITTED)])
-            distances[fold, is_scored, column] = _distances(reference, features, np.flatnonzero(is_scored))
+            reference = Reference.fit(features[_at_most(np.flatnonzero(~np.isin(folds, (fold, TEST))), _MOST_FITTED)])
+            scored = np.flatnonzero(np.isin(folds, (fold, TEST) if fold in run.config.deciding_models else fold))
+            for start in range(0, len(scored), _CHUNK):
+                rows = scored[start : start + _CHUNK]
+                distances[fold, rows, column] = reference.distance(features[rows])
             arrays |= {f"{branch.name}/fold{fold}/{field}": array for field, array in reference._asdict().items()}
     write_arrays(run.familiarity_file, arrays | {"distances": np.nanmedian(distances, axis=0)})
     ledger.record(run.folder, [run.familiarity_file])
@@ -80,8 +87,3 @@ def add_references(run: Run) -> None:
 
 def _at_most(rows: Int[np.ndarray, " row"], count: int) -> Int[np.ndarray, " chosen"]:
     return np.sort(np.random.default_rng(0).permutation(rows)[:count])
-
-
-def _distances(reference: Reference, features: ImageFeatures, rows: np.ndarray) -> Float[np.ndarray, " row"]:
-    chunks = (rows[start : start + _CHUNK] for start in range(0, len(rows), _CHUNK))
-    return np.concatenate([reference.distance(features[chunk]) for chunk in chunks])

@@ -22,11 +22,10 @@ from mcua_jax.uncertainty.scores import NEED_SAMPLES, SCORES, Score, have_spread
 from mcua_jax.uncertainty.temperature import Probabilities, Temperatures, cross_fit_temperature, fit_temperature
 
 
-def distances_of_new(logits: Logits, distances: FeatureDistances) -> list[Distances]:
-    """For each fold model, from the features that came with the logits."""
-    folds = range(distances.run.config.folds)
-    by_fold = [{branch: features[:, fold] for branch, features in logits.features.items()} for fold in folds]
-    return [partial(distances.of_new, features, fold) for fold, features in enumerate(by_fold)]
+def distances_of_new(logits: Logits, distances: FeatureDistances, folds: Sequence[int]) -> list[Distances]:
+    """For each of these models, from the features that came with their logits."""
+    by_model = [{branch: x[:, place] for branch, x in logits.features.items()} for place in range(len(folds))]
+    return [partial(distances.of_new, features, fold) for fold, features in zip(folds, by_model, strict=True)]
 
 
 def members_of(logits: Logits, sampler: str, distances: Sequence[Distances]) -> list[Members]:
@@ -51,7 +50,7 @@ def _require_fitting(run: Run, logits: Logits, images: int) -> None:
 
 @dataclass(frozen=True)
 class ScoredSet:
-    """Either a run's held-out images, each scored by its own fold, or new images that every fold model has scored.
+    """A run's held-out images, each scored by its own fold, or new images, scored by the deciding models.
 
     New images are judged by what `held_out` teaches. For the held-out images it is None, and they are cross-fitted.
     `distances` serve feature scores, and `reference_distances` the referral of unfamiliar images.
@@ -85,10 +84,10 @@ class ScoredSet:
     def _of_rows(
         cls, run: Run, images: Images, rows: np.ndarray, side: str, held_out: "ScoredSet | None"
     ) -> "ScoredSet":
-        features = FeatureDistances(run, images)
+        features = FeatureDistances(run)
         distances: list[Distances] = [features.of_held_out]
         if side == TEST_SIDE:
-            distances = [partial(features.of_rows, rows, fold) for fold in range(run.config.folds)]
+            distances = [partial(features.of_rows, rows, fold) for fold in run.config.deciding_models]
 
         def thumbnail(number: int) -> bytes:
             return run.thumbnail(int(rows[number]))

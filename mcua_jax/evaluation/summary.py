@@ -48,7 +48,12 @@ def summarise(scored: ScoredSet, rule: Rule, decisions: Decisions, threshold_giv
         "synthetic": scored.data.synthetic or run.data.synthetic,
         "leaks": scored.data.leaks,
         "data": {"name": scored.data.name, "fingerprint": scored.data.fingerprint, "images": len(labels)},
-        "run": {"name": run.config.name, "folds": run.config.folds, "package_version": run.package_version},
+        "run": {
+            "name": run.config.name,
+            "folds": run.config.folds,
+            "final_model": run.config.final_model,
+            "package_version": run.package_version,
+        },
         "classes": list(run.classes),
         "absent_classes": [name for name, count in zip(run.classes, counts, strict=True) if not count],
         "cohort": cohort_table(images, run.classes),

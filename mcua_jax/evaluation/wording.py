@@ -63,12 +63,13 @@ def stamps(metrics: Metrics) -> list[str]:
 
 def split_sentence(metrics: Metrics) -> str:
     folds, known = metrics["run"]["folds"], percent(metrics["known_patient_share"], 0)
+    models = "the final model" if metrics["run"]["final_model"] else f"all {folds} fold models"
     return {
         "patient": f"{folds} folds by patient: each image was scored by a model that never saw its patient.",
         "partial": f"{folds} folds, partly by patient: the patient is known for {known} of the images, and the others "
         "may share a patient with training images.",
         "image": f"{folds} image-wise folds: a patient's images can be on both sides, so expect less on new patients.",
-        "given": f"A given test set, scored by all {folds} fold models. The patient is known for {known} of it.",
+        "given": f"A given test set, scored by {models}. The patient is known for {known} of it.",
     }[metrics["split"]]
 
 

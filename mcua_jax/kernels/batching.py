@@ -23,11 +23,12 @@ def inference_batch_size(model: BranchModel, stride: int, folds: int = 1) -> int
     image_pixels = len(model.origins(stride)) * model.branch.patch**2
     images = min(max(patch_budget * 224**2 // image_pixels, 1), _MOST_IMAGES)
     if model.keeps_planes and not on_cpu:
-        # Two of a planes network's widest maps must fit, and the fused kernels take images in groups.
+        # Two of a planes network's widest maps must fit. Within that, the fused kernels take images in groups.
         planes = max(len(member.tuples[0]) for member in model.branch.members)
         map_bytes = _PLANES_CHANNELS * planes * model.feature_spec.pixels * model.dtype.itemsize
-        images = min(images, devices.resident_bytes() // (2 * map_bytes))
-        images = max(images // GROUP, 1) * GROUP
+        fitting = max(devices.resident_bytes() // (2 * map_bytes), 1)
+        images = min(max(images, GROUP), fitting)
+        images = images // GROUP * GROUP or images
     return images * jax.device_count()
 
 

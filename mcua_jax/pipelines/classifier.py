@@ -1,6 +1,5 @@
 """Pictures in, predictions out: what `predict`, `explain` and `slide` share."""
 
-import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -23,6 +22,7 @@ from mcua_jax.evaluation.predictions import Prediction, predictions
 from mcua_jax.evaluation.references import NO_REFERENCE, References
 from mcua_jax.evaluation.rule import Rule, check_threshold
 from mcua_jax.evaluation.scored import ScoredSet, distances_of_new, members_of
+from mcua_jax.evaluation.stored_policy import StoredPolicy
 from mcua_jax.pipelines.ensemble import Ensemble
 from mcua_jax.progress import log, one_behind
 from mcua_jax.run import Logits, Run
@@ -45,30 +45,30 @@ def require_images(run: Run, command: str) -> None:
 
 
 class Classifier:
-    """A run's fold models and its gate. A given threshold comes first, then a certified one, then the fitted one."""
+    """A run's deciding models and its gate. A given threshold comes first, then a certified one, then the fitted one.
 
-    def __init__(self, run: Run, threshold: float | None = None) -> None:
+    With `fold` it is that fold's model alone, with a policy that owes nothing to the images which it held out.
+    """
+
+    def __init__(self, run: Run, threshold: float | None = None, fold: int | None = None) -> None:
         check_threshold(threshold)
         self.run = run
         self.rule = Rule.of(run.config.gate)
-        self._threshold = certified_threshold(run) if threshold is None else threshold
+        threshold = certified_threshold(run) if threshold is None else threshold
         if run.data.synthetic:
             log.warning("SYNTHETIC DATA: this model was trained on generated pictures, not on tissue.")
         self.references = References.open(run)
         if self.references is None:
             log.warning(NO_REFERENCE)
-        self.held_out = ScoredSet.held_out_of(run)
-        self.ensemble = Ensemble.load(run, [self.rule.sampler])
-        self.folds = list(range(run.config.folds))
-        self.policy = self.held_out.policy(self.rule, self._threshold)
-        self.distances = FeatureDistances(run, run.images())
-
-    def of_fold(self, fold: int) -> "Classifier":
-        """One fold's model alone, with a policy that owes nothing to the images which it held out."""
-        alone = copy.copy(self)
-        alone.folds = [fold]
-        alone.policy = self.held_out.policy(self.rule, self._threshold, without_fold=fold)
-        return alone
+        self.stored = StoredPolicy.open(run)
+        if fold is None:
+            self.folds = run.config.deciding_models
+            self.policy = self.stored.at(threshold)
+        else:
+            self.folds = [fold]
+            self.policy = ScoredSet.held_out_of(run).policy(self.rule, threshold, without_fold=fold)
+        self.ensemble = Ensemble.load(run, [self.rule.sampler], self.folds)
+        self.distances = FeatureDistances(run)
 
     def prepare(self, picture: Image.Image) -> Prepared:
         (tissue,) = tissue_shares(sketch(picture)[None])
@@ -85,13 +85,13 @@ class Classifier:
         return self._start(batch)()
 
     def decide(self, batch: Sequence[Prepared], logits: Logits) -> Decisions:
-        models = members_of(logits, self.rule.sampler, distances_of_new(logits, self.distances))
+        models = members_of(logits, self.rule.sampler, distances_of_new(logits, self.distances, self.folds))
         signs = Signs(
             measures=np.stack([item.measures for item in batch]),
             tissue=np.array([item.tissue for item in batch]),
             distances=None if self.references is None else self.references.of_new(logits.features, self.folds),
         )
-        return self.policy.decide([models[fold] for fold in self.folds], signs)
+        return self.policy.decide(models, signs)
 
     def classify(self, items: Iterable[tuple[T, Prepared]]) -> Iterator[tuple[T, Prediction]]:
         """Streams named pictures through the models, a batch at a time."""

@@ -61,8 +61,8 @@ def embed(workdir: PathLike, inputs: ImageBatch, out: PathLike, fold: int = 0, b
     branches = {one.name: one for one in run.config.branches}
     if branch not in (None, *branches):
         raise UserError(f"--branch={branch} is not one of the run's: {', '.join(branches)}.")
-    if fold not in range(run.config.folds):
-        raise UserError(f"--fold={fold} must be from 0 to {run.config.folds - 1}.")
+    if fold not in range(run.config.model_count):
+        raise UserError(f"--fold={fold} must be from 0 to {run.config.model_count - 1}.")
     chosen = branches[branch] if branch else run.config.branches[0]
     sources = as_sources(inputs)
     examples = [Example(name_of(key), source, "") for key, source in list_inputs(sources).items()]

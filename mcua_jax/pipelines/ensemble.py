@@ -1,4 +1,4 @@
-"""A finished run's fold models, restored from their checkpoints: frames in, logits out."""
+"""Some of a finished run's models, restored from their checkpoints: frames in, logits out."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -34,19 +34,19 @@ _USUAL_JOB_IMAGES = 20
 
 @dataclass(frozen=True)
 class TrainedBranch:
-    """One branch of every fold model, on the devices."""
+    """One branch of some fold models, on the devices."""
 
     model: BranchModel
     backbones: Backbones
     folds: list[FoldMembers]
 
     @classmethod
-    def load(cls, run: Run, branch: Branch, samplers: Sequence[str]) -> "TrainedBranch":
+    def load(cls, run: Run, branch: Branch, samplers: Sequence[str], folds: Sequence[int]) -> "TrainedBranch":
         model = kernels.build_branch(run.config, branch, storage.restore_graph(run, branch))
-        shared, by_fold = storage.restore_backbones(run, model)
+        shared, by_fold = storage.restore_backbones(run, model).only(folds)
         backbones = Backbones(to_devices(shared, model.dtype), devices.replicate(by_fold))
-        folds = [storage.restore_members(run, model, fold, samplers) for fold in range(run.config.folds)]
-        return cls(model, backbones, devices.replicate(folds))
+        members = [storage.restore_members(run, model, fold, samplers) for fold in folds]
+        return cls(model, backbones, devices.replicate(members))
 
     def features(self, frames: FrameBatch, views: int, stride: int) -> list[Features]:
         """Each fold's, with the images listed view by view."""
@@ -99,14 +99,19 @@ def _by_fold(by_view: list[Features]) -> list[Features]:
 
 @dataclass(frozen=True)
 class Ensemble:
+    """`folds` are the numbers of its models, in the order of their logits."""
+
     run: Run
+    folds: list[int]
     branches: list[TrainedBranch]
 
     @classmethod
     @devices.out_of_memory_remedy(_MEMORY_REMEDY)
-    def load(cls, run: Run, samplers: Sequence[str]) -> "Ensemble":
+    def load(cls, run: Run, samplers: Sequence[str], folds: Sequence[int]) -> "Ensemble":
         note_changed_plugins(run)
-        return cls(run, [TrainedBranch.load(run, branch, samplers) for branch in run.config.branches])
+        return cls(
+            run, list(folds), [TrainedBranch.load(run, branch, samplers, folds) for branch in run.config.branches]
+        )
 
     @property
     def batch_size(self) -> int:
@@ -114,7 +119,7 @@ class Ensemble:
         if self.run.config.reads_bags:
             return 1
         models = (branch.model for branch in self.branches)
-        return min(inference_batch_size(model, model.branch.context_stride, self.run.config.folds) for model in models)
+        return min(inference_batch_size(model, model.branch.context_stride, len(self.folds)) for model in models)
 
     @property
     def bag_width(self) -> int:

@@ -9,7 +9,7 @@ from mcua_jax.data.sources import Source, open_source
 from mcua_jax.errors import UserError
 from mcua_jax.evaluation.breakdown import Case
 from mcua_jax.evaluation.comparison import Cohort, Entrant, compare_entrants, outcome_of
-from mcua_jax.evaluation.diagnosis import Pooling, diagnosis_table
+from mcua_jax.evaluation.diagnosis import Pooling, diagnosis_table, patients_have_one_class
 from mcua_jax.evaluation.figures import charts
 from mcua_jax.evaluation.headline import headline_blocks
 from mcua_jax.evaluation.methods import methods_paragraph
@@ -19,6 +19,7 @@ from mcua_jax.evaluation.predictions import Prediction, prediction_table, predic
 from mcua_jax.evaluation.report import render_report
 from mcua_jax.evaluation.rule import Rule, check_threshold
 from mcua_jax.evaluation.scored import ScoredSet
+from mcua_jax.evaluation.stored_policy import StoredPolicy
 from mcua_jax.evaluation.study import PATIENT, Groups, Study
 from mcua_jax.evaluation.summary import study_blocks, summarise
 from mcua_jax.files import PARTIAL, PathLike, remove_partial, replacing, write_json, write_table, write_text
@@ -102,7 +103,7 @@ def evaluate(
 
     decisions = scored.decide(rule, threshold)
     results = list(predictions(decisions, run.classes))
-    pooling = Pooling.of(run.classes, study.severity, scored.training.images)
+    pooling = Pooling.of(run.classes, study.severity, patients_have_one_class(scored.training.images))
     cases = _cases(scored, results, pooling, study)
     metrics = summarise(scored, rule, decisions, threshold is not None)
     metrics |= study_blocks(scored, decisions, study, pooling, cases)
@@ -121,6 +122,8 @@ def evaluate(
     write_text(folder / "report.html", render_report(metrics, scored, decisions, figures))
     if data is not None:
         write_arrays(folder / "logits.npz", replace(scored.logits, features={}).flat())
+    if folder == run.folder:
+        StoredPolicy.fit(scored.training).save()
     return Evaluation(metrics, folder)
 
 

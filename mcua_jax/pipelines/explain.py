@@ -17,6 +17,7 @@ from mcua_jax.data.scan import digest_of, framing
 from mcua_jax.errors import UnreadableImage, UserError
 from mcua_jax.evaluation.explanation_figure import Explanation, draw_explanation
 from mcua_jax.evaluation.predictions import predictions
+from mcua_jax.evaluation.scored import ScoredSet
 from mcua_jax.files import PathLike, replacing
 from mcua_jax.models.backbone import patch_logits
 from mcua_jax.pipelines.classifier import Classifier, Prepared, require_images
@@ -54,7 +55,7 @@ def explain(workdir: PathLike, inputs: ImageBatch, out: PathLike) -> dict[Path, 
     out = Path(out).expanduser()
     out.mkdir(parents=True, exist_ok=True)
     classifier = Classifier(run)
-    folds = _holding_folds(classifier.held_out.images, sketches, digests)
+    folds = _holding_folds(ScoredSet.held_out_of(run).images, sketches, digests)
     seen = Counter[str]()
     results = {}
     for (key, source), fold in zip(sources.items(), folds, strict=True):
@@ -62,7 +63,7 @@ def explain(workdir: PathLike, inputs: ImageBatch, out: PathLike) -> dict[Path, 
         seen[file.stem.casefold()] += 1
         number = seen[file.stem.casefold()]
         target = out / f"{file.stem}.explained{number if number > 1 else ''}.png"
-        results[target] = explain_picture(classifier if fold is None else classifier.of_fold(fold), decode(source))
+        results[target] = explain_picture(classifier if fold is None else Classifier(run, fold=fold), decode(source))
         with replacing(target) as scratch:
             draw_explanation(results[target], file.name, run).savefig(scratch, dpi=110)
     return results

@@ -54,13 +54,12 @@ def score_with_repeats(
         images = Images.of(dataset, run.classes, np.full(count, TEST), scan)
         both = held_out.images + images
         copies = _copies_with_training(run, both, scan)
-        leaks = find_leaks(both.paths.tolist(), both.patients.tolist(), copies, both.folds == TEST) + feature_leaks(
-            dataset
-        )
+        leaks = find_leaks(both.paths.tolist(), both.patients.tolist(), copies, both.folds == TEST)
+        leaks += feature_leaks(dataset)
         refuse_leaks(leaks, allow_leaks, remedy)
         repeats = _among_last(count, connected(len(both.paths), copies))
         _note_repeats(images, repeats)
-        ensemble = Ensemble.load(run, run.config.gate.samplers)
+        ensemble = Ensemble.load(run, run.config.gate.samplers, run.config.deciding_models)
         if run.config.reads_bags and (width := bag_width(dataset.examples)) != ensemble.bag_width:
             raise UserError(f"{dataset.name} has {width} features for each patch, and the run {ensemble.bag_width}.")
         batches = np.split(np.arange(count), range(ensemble.batch_size, count, ensemble.batch_size))
@@ -69,9 +68,9 @@ def score_with_repeats(
         parts = [wait() for wait in progress(started, "Scoring", len(batches))]
     provenance = Provenance(dataset.name, images.fingerprint(), "given", dataset.synthetic, leaks)
     logits = Logits.join(parts)
-    distances = distances_of_new(logits, FeatureDistances(run, run.images()))
+    distances = distances_of_new(logits, FeatureDistances(run), ensemble.folds)
     references = References.open(run)
-    far = None if references is None else references.of_new(logits.features, range(run.config.folds))
+    far = None if references is None else references.of_new(logits.features, ensemble.folds)
     thumbnail = scan.thumbnails.__getitem__
     return ScoredSet(run, images, logits, provenance, thumbnail, distances, held_out, far, dataset.columns), repeats
 

@@ -64,7 +64,7 @@ def predict(
 
     classifier = Classifier(run, threshold)
     results = _classify(classifier, {key: example.source for key, example in zip(keys, examples, strict=True)})
-    pooling = Pooling.of(run.classes, study.severity, classifier.held_out.images)
+    pooling = Pooling.of(run.classes, study.severity, classifier.stored.patients_have_one_class)
     results.diagnoses = {}
     for name, rows in cases.items():
         distinct = dict.fromkeys(keys[row] for row in rows)

@@ -50,7 +50,7 @@ def sample(
     alone = load_config(run.config, {"samplers": {}, "gate.samplers": [sampler]} | changes)
     configured(alone, sampler)
     checked = alone.sampler_settings[sampler]
-    with locked(run.folder, range(run.config.folds)):
+    with locked(run.folder, range(run.config.model_count)):
         run = Run.open(workdir)
         is_unchanged = is_drawn(run, sampler, checked)
         if sampler == run.config.gate.samplers[0] and not is_unchanged:
@@ -94,13 +94,13 @@ def add_sampler(run: Run, name: str, settings: dict[str, Any], data: Source | No
         # As in training, so that the same kernels find the same stored features.
         with onednn.for_job(sum(pixels_to_read(config, model, images) for model in models)):
             updated = with_environment(updated, models[0])
-            jobs = (Job.of(updated, model, images, scan, range(config.folds)) for model in models)
+            jobs = (Job.of(updated, model, images, scan, range(config.model_count)) for model in models)
             by_branch = [sample_branch(job, name, staged) for job in jobs]
         if name not in whole_samplers(by_branch):
             raise SamplerFailed(f"The sampler {name} must draw as many samples in every fold and branch.")
         devices.wait_for_hosts()
         if devices.is_writer():
-            _commit(run, updated, staged, name, by_side(images, by_branch))
+            _commit(run, updated, staged, name, by_side(config, images, by_branch))
 
 
 @contextmanager

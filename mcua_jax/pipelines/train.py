@@ -80,9 +80,7 @@ def train(
     if (stated := given_folds(dataset)) is not None:
         config = replace(config, folds=int(stated.max()) + 1)
         log.info(f"Using the {config.folds} folds that {dataset.name} states.")
-    if fold is not None and fold not in range(config.folds):
-        raise UserError(f"--fold={fold} must be from 0 to {config.folds - 1}.")
-    folds = range(config.folds) if fold is None else [int(fold)]
+    _folds_to_train(config, fold)
     sizes = read_sizes(dataset.examples)
     config, image_size = _fitted_to(config, dataset, sizes)
     default_name = config.name if data is None else re.sub(r"[^\w.-]", "_", f"{config.name}-{dataset.name}")
@@ -91,10 +89,11 @@ def train(
     earlier_run(folder, config)
     with ExitStack() as stack:
         if devices.is_writer():
-            stack.enter_context(locked(folder, folds))
+            stack.enter_context(locked(folder, _folds_to_train(config, fold)))
         devices.wait_for_hosts()
         earlier = earlier_run(folder, config)
         config = continuing(earlier, config) if earlier else config
+        folds = _folds_to_train(config, fold)
         finished = earlier is not None and earlier.is_finished
         branches = () if finished else config.branches
         untrained = [_start_branch(config, branch, dataset) for branch in branches]
@@ -117,6 +116,14 @@ def train(
         shutil.rmtree(run.scratch, ignore_errors=True)
         remove_partial(folder)
         return replace(evaluate(folder), failed_samplers=failures)
+
+
+def _folds_to_train(config: Config, fold: int | None) -> Sequence[int]:
+    if fold is None:
+        return range(config.model_count)
+    if fold not in range(config.model_count):
+        raise UserError(f"--fold={fold} must be from 0 to {config.model_count - 1}.")
+    return [int(fold)]
 
 
 def _fitted_to(config: Config, dataset: Dataset, sizes: Sequence[Size]) -> tuple[Config, Size]:
@@ -176,7 +183,7 @@ def _train_folds(
         with devices.out_of_memory_remedy(f"{setting} and use a new --workdir"):
             by_branch.append(train_branch(Job.of(run, model, images, scan, folds), variables, failures))
     devices.wait_for_hosts()
-    if devices.is_writer() and len(folds) == run.config.folds:
+    if devices.is_writer() and len(folds) == run.config.model_count:
         add_references(run)
         ledger.record(run.folder, run.checkpoint_paths())
         _save_logits(run, images, by_branch)
@@ -195,7 +202,7 @@ def _save_logits(run: Run, images: Images, by_branch: list[list[Logits]]) -> Non
         storage.remove_draws(run, name)
     replace(run, config=config, plugins=digests_of(config)).save_config()
     only_kept = [[logits.of_samplers(config.gate.samplers) for logits in by_fold] for by_fold in by_branch]
-    for side, logits in by_side(images, only_kept).items():
+    for side, logits in by_side(config, images, only_kept).items():
         run.save_logits(side, logits)
 
 

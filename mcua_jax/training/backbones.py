@@ -51,7 +51,7 @@ def _finetuned(job: Job, shared: Variables, initial: Variables) -> Variables:
             found[fold] = stored
 
     if missing := [fold for fold in job.folds if fold not in found]:
-        part = "finetune" if len(missing) == job.config.folds else "-".join(map(str, ["finetune", *missing]))
+        part = "finetune" if len(missing) == job.config.model_count else "-".join(map(str, ["finetune", *missing]))
         trained = jax.device_get(optimise(_task(job, part, missing), plan_for(missing)).variables)
         for index, fold in enumerate(missing):
             found[fold] = jax.tree.map(itemgetter(index), trained)

@@ -2,6 +2,7 @@
 
 A batch takes equally many patches from each fold's images, and a fold trains on all of it but its own share. So
 the patches are cropped once for all folds and, with fixed statistics, go through the frozen part once too.
+The final model leaves out each share in turn, so its batches are as large as a fold's and it meets every image.
 """
 
 import math
@@ -137,12 +138,13 @@ def plan_finetuning(
     per_share = settings.batch_size // (config.folds - 1)
 
     share_of_patch = np.repeat(np.arange(config.folds), per_share)
-    picks = np.stack([np.flatnonzero(share_of_patch != fold) for fold in trained_folds])
+    left_out = [[turn if fold == config.folds else fold for fold in trained_folds] for turn in range(config.folds)]
+    picks_by_turn = np.array([[np.flatnonzero(share_of_patch != share) for share in turn] for turn in left_out])
     # Leaves out a share that no trained fold reads.
-    used, picks = np.unique(picks, return_inverse=True)
+    used, picks_by_turn = np.unique(picks_by_turn, return_inverse=True)
     # A small share is drawn from as often as a large one, and these weights undo that.
-    share_sizes = np.array([len(share) for share in shares])[share_of_patch[used][picks]]
-    share_weights = share_sizes / share_sizes.mean(axis=1, keepdims=True)
+    share_sizes = np.array([len(share) for share in shares])[share_of_patch[used][picks_by_turn]]
+    share_weights = share_sizes / share_sizes.mean(axis=(0, 2), keepdims=True)
     classes = model.feature_spec.classes
     training_labels = (labels[(folds >= 0) & (folds != fold)] for fold in trained_folds)
     fold_class_weights = np.stack([class_weights(y, classes, config.balance_classes) for y in training_labels])
@@ -157,7 +159,8 @@ def plan_finetuning(
             rows, places, variants = np.unravel_index(examples, shape)
             drawn.append([share[rows], places, variants])
         images, places, variants = np.concatenate(drawn, axis=1)[:, used]
-        example_weights = share_weights * np.take_along_axis(fold_class_weights, labels[images][picks], axis=1)
+        picks, weights = picks_by_turn[step % config.folds], share_weights[step % config.folds]
+        example_weights = weights * np.take_along_axis(fold_class_weights, labels[images][picks], axis=1)
         patches = frames.take(images), origins[places], variants, labels[images]
         return PatchBatch(*patches, picks, example_weights, key_numbers)
 

@@ -49,7 +49,7 @@ class Job:
 
     @property
     def has_every_fold(self) -> bool:
-        return len(self.folds) == self.config.folds
+        return len(self.folds) == self.config.model_count
 
     def key_for(self, stage: int, *purpose: int) -> PRNGKeyArray:
         seed = self.config.context_seed if stage == MEMBERS else self.config.seed
@@ -78,5 +78,9 @@ def training_images(images: Images, fold: int) -> Int[np.ndarray, " image"]:
 
 
 def scored_images(images: Images, fold: int) -> Int[np.ndarray, " image"]:
-    """A fold's held-out images, and those of a given split's test side."""
-    return np.flatnonzero(np.isin(images.folds, (fold, TEST)))
+    """A fold's held-out images, and those of a given split's test side.
+
+    The final model may have neither. It then scores one training image, so that its samplers are still checked.
+    """
+    rows = np.flatnonzero(np.isin(images.folds, (fold, TEST)))
+    return rows if len(rows) else np.zeros(1, int)

@@ -53,7 +53,7 @@ def train_branch(job: Job, initial: Variables, failures: dict[str, str]) -> list
     deciding, *others = job.config.gate.samplers
     backbones = finetune(job, initial)
     _forget_changed_samplers(job)
-    unfinished = [fold for fold in job.folds if not _logits_file(job, fold).exists()]
+    unfinished = [fold for fold in job.folds if not fold_logits_file(job.run, job.name, fold).exists()]
     for data in training_sets(job, backbones, unfinished, votes=True):
         log.info(f"{job.name}: members of fold {data.fold}")
         members = fit_members(data, backbones.head(job.folds.index(data.fold)))
@@ -65,9 +65,9 @@ def train_branch(job: Job, initial: Variables, failures: dict[str, str]) -> list
                 log.warning(f"{error}\nThe run goes on without it.")
                 failures[sampler] = str(error)
         if devices.is_writer():
-            write_arrays(_logits_file(job, data.fold), logits.flat())
+            write_arrays(fold_logits_file(job.run, job.name, data.fold), logits.flat())
         devices.wait_for_hosts()
-    return [Logits.unflatten(read_arrays(_logits_file(job, fold))) for fold in job.folds]
+    return [Logits.unflatten(read_arrays(fold_logits_file(job.run, job.name, fold))) for fold in job.folds]
 
 
 def sample_branch(job: Job, sampler: str, into: Run) -> list[Logits]:
@@ -86,7 +86,7 @@ def _forget_changed_samplers(job: Job) -> None:
     for fold, sampler in itertools.product(job.folds, job.config.gate.samplers) if devices.is_writer() else ():
         note, version = job.run.scratch / f"{job.name}-fold{fold}-{sampler}.txt", sampler_version(job.config, sampler)
         if note.exists() and note.read_text() != version:
-            _logits_file(job, fold).unlink(missing_ok=True)
+            fold_logits_file(job.run, job.name, fold).unlink(missing_ok=True)
             storage.remove_draws(job.run, sampler, job.name, fold)
         write_text(note, version)
     devices.wait_for_hosts()
@@ -115,18 +115,18 @@ def whole_samplers(by_branch: Sequence[Sequence[Logits]]) -> list[str]:
     return [name for name, found in counts.items() if len(found) == 1]
 
 
-def by_side(images: Images, by_branch: Sequence[Sequence[Logits]]) -> dict[str, Logits]:
+def by_side(config: Config, images: Images, by_branch: Sequence[Sequence[Logits]]) -> dict[str, Logits]:
     """Each branch's logits for each fold, joined as a run keeps them. The held-out side, which ends a run, is last."""
-    by_fold = [Logits.join(parts, MEMBER_AXIS) for parts in zip(*by_branch, strict=True)]
-    rows_by_fold = [scored_images(images, fold) for fold in range(len(by_fold))]
+    by_model = [Logits.join(parts, MEMBER_AXIS) for parts in zip(*by_branch, strict=True)]
+    rows_by_model = [scored_images(images, number) for number in range(config.model_count)]
     sides = {}
     if (images.folds == TEST).any():
-        folds = zip(by_fold, rows_by_fold, strict=True)
-        sides[TEST_SIDE] = Logits.join([logits[images.folds[rows] == TEST] for logits, rows in folds], MODEL_AXIS)
-    rows = np.concatenate(rows_by_fold)
+        parts = [by_model[number][images.folds[rows_by_model[number]] == TEST] for number in config.deciding_models]
+        sides[TEST_SIDE] = Logits.join(parts, MODEL_AXIS)
+    rows = np.concatenate(rows_by_model[: config.folds])
     held_out = np.flatnonzero(images.folds[rows] != TEST)
     in_image_order = held_out[np.argsort(rows[held_out])]
-    return sides | {CROSS_VALIDATION: Logits.join(by_fold)[in_image_order]}
+    return sides | {CROSS_VALIDATION: Logits.join(by_model[: config.folds])[in_image_order]}
 
 
 def pixels_to_read(config: Config, model: BranchModel, images: Images) -> int:
@@ -135,7 +135,7 @@ def pixels_to_read(config: Config, model: BranchModel, images: Images) -> int:
     patches = len(images.labels) * views * model.feature_spec.patches
     if not model.backbone.module.is_frozen:
         settings = finetuning_settings(config, model, images.folds)
-        patches = config.folds * (patches + (settings.steps or 0) * settings.batch_size)
+        patches = config.model_count * (patches + (settings.steps or 0) * settings.batch_size)
     return patches * model.branch.patch**2
 
 
@@ -151,5 +151,6 @@ def with_environment(run: Run, model: BranchModel) -> Run:
     return run if environment in run.environments else replace(run, environments=(*run.environments, environment))
 
 
-def _logits_file(job: Job, fold: int) -> Path:
-    return job.run.scratch / f"{job.name}-fold{fold}.npz"
+def fold_logits_file(run: Run, branch: str, fold: int) -> Path:
+    """Where a finished fold's logits wait for the other folds."""
+    return run.scratch / f"{branch}-fold{fold}.npz"

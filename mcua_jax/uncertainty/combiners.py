@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -63,7 +63,8 @@ def _checked(uncertainty: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return uncertainty
 
 
-class Record(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Record:
     """How the members did on held-out images other than those being scored."""
 
     means: Float[np.ndarray, "image member class"]
@@ -161,6 +162,7 @@ def earned_mean(members: Members, score: Score, record: Record) -> Ballot:
     return StaticBallot(*as_one(members, score, earned_weights(record)))
 
 
+@lru_cache(maxsize=1)  # every batch of new images comes with the same record
 def earned_weights(record: Record) -> Float[np.ndarray, " member"]:
     """`softmax(-12 * loss)` of each member's held-out log loss, in which every class counts equally.
 
@@ -189,6 +191,7 @@ def stacking(members: Members, score: Score, record: Record) -> Ballot:
     return as_one(members, score, stacking_weights(record))
 
 
+@lru_cache(maxsize=1)
 def stacking_weights(record: Record) -> Float[np.ndarray, " member"]:
     """The mixture with the best held-out log score, under a Dirichlet(2) prior, found by expectation-maximisation.
 

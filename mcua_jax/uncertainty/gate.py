@@ -13,7 +13,7 @@ The examples use four images and one member, which is sure of the first three:
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -143,6 +143,15 @@ def referral_threshold(uncertainty: Float[np.ndarray, " image"], share: float) -
     return float(np.nextafter(np.quantile(uncertainty, 1 - share), np.inf))
 
 
+def cast_votes(score: Score, combiner: Combiner, record: Record, models: Sequence[Members]) -> Votes:
+    """The votes of each model's members.
+
+    >>> cast_votes(entropy, hard_gate, Record(members.means, labels), [members, members]).means.shape
+    (4, 2, 1, 2)
+    """
+    return Votes.of(models, [combiner(model, score, record) for model in models])
+
+
 def votes_by_fold(
     members: Members,
     labels: Int[np.ndarray, " image"],
@@ -158,7 +167,7 @@ def votes_by_fold(
     if len(np.unique(folds)) < 2:
         raise ValueError("cross-fitting needs at least two folds")
     records = (Record(members.means[folds != fold], labels[folds != fold]) for fold in np.unique(folds))
-    return [Votes.of([members], [combiner(members, score, record)]) for record in records]
+    return [cast_votes(score, combiner, record, [members]) for record in records]
 
 
 def cross_fit(
@@ -203,9 +212,5 @@ def fit_gate(
     >>> vote([Members.from_logits(np.reshape([0, 20], (1, 1, 1, 2)))]).decide(threshold).answered.tolist()
     [True]
     """
-    record = Record(members.means[rows], labels[rows])
-
-    def vote(models: Sequence[Members]) -> Votes:
-        return Votes.of(models, [combiner(model, score, record) for model in models])
-
+    vote = partial(cast_votes, score, combiner, Record(members.means[rows], labels[rows]))
     return vote, referral_threshold(vote([members]).uncertainty[rows], target_referral)

@@ -1,0 +1,104 @@
+"""`policy/`: what the held-out images teach, kept so that classifying a new image need not read their logits.
+
+It is derived from the rest of the run. Where it is missing or out of date, it is fitted again in memory.
+"""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from mcua_jax import ledger
+from mcua_jax.data.quality import Limits
+from mcua_jax.evaluation.diagnosis import patients_have_one_class
+from mcua_jax.evaluation.policy import Policy, Screen
+from mcua_jax.evaluation.rule import Rule
+from mcua_jax.evaluation.scored import ScoredSet
+from mcua_jax.files import remove_partial, replacing, write_json
+from mcua_jax.plugins import gate_digests
+from mcua_jax.presets import to_dict
+from mcua_jax.run import CROSS_VALIDATION, Run, package_version
+from mcua_jax.uncertainty.combiners import COMBINERS, Record
+from mcua_jax.uncertainty.familiarity import DistanceLimit
+from mcua_jax.uncertainty.gate import Votes, cast_votes
+from mcua_jax.uncertainty.scores import SCORES
+from mcua_jax.uncertainty.temperature import fit_temperature
+
+_FOLDER = "policy"
+_VOTES = "means", "member_weights", "member_uncertainty", "static_weights"
+
+
+@dataclass(frozen=True)
+class StoredPolicy:
+    """`votes` and `labels` are the held-out images'. They are mapped from disk, and read only as far as needed."""
+
+    run: Run
+    votes: Votes
+    labels: Int[np.ndarray, " image"]
+    threshold: float
+    temperature: float
+    screen: Screen
+    patients_have_one_class: bool
+
+    @classmethod
+    def fit(cls, held_out: ScoredSet) -> "StoredPolicy":
+        run, images = held_out.run, held_out.images
+        rule = Rule.of(run.config.gate)
+        policy = held_out.policy(rule)
+        votes = policy.vote(held_out.members(rule.sampler))
+        fitted = policy.threshold, policy.temperature, policy.screen
+        return cls(run, votes, images.labels, *fitted, patients_have_one_class(images))
+
+    @classmethod
+    def open(cls, run: Run) -> "StoredPolicy":
+        with suppress(OSError, ValueError, KeyError, TypeError, EOFError):
+            stored = json.loads((run.folder / _FOLDER / "policy.json").read_bytes())
+            if stored.pop("checksum") == ledger.digest([stored, _sources(run)]):
+                return cls._read(run, stored)
+        return cls.fit(ScoredSet.held_out_of(run))
+
+    @classmethod
+    def _read(cls, run: Run, stored: dict[str, Any]) -> "StoredPolicy":
+        *votes, labels = (np.load(run.folder / _FOLDER / f"{name}.npy", mmap_mode="r") for name in (*_VOTES, "labels"))
+        limits = Limits(np.array(stored["low"], np.float32), np.array(stored["known_hues"]))
+        familiarity = stored["medians"] and DistanceLimit(np.array(stored["medians"]), stored["distance_limit"])
+        fitted = stored["threshold"], stored["temperature"], Screen(limits, stored["least_tissue"], familiarity)
+        return cls(run, Votes(*votes), labels, *fitted, stored["patients_have_one_class"])
+
+    def save(self) -> None:
+        """The numbers come last, since their checksum marks the whole as up to date."""
+        folder, screen = self.run.folder / _FOLDER, self.screen
+        remove_partial(folder)
+        for name, array in ({name: getattr(self.votes, name) for name in _VOTES} | {"labels": self.labels}).items():
+            with replacing(folder / f"{name}.npy") as scratch:
+                np.save(scratch, array)
+        stored = {
+            "threshold": self.threshold,
+            "temperature": self.temperature,
+            "low": screen.quality.low.tolist(),
+            "known_hues": screen.quality.known_hues.tolist(),
+            "least_tissue": screen.least_tissue,
+            "medians": screen.familiarity and screen.familiarity.medians.tolist(),
+            "distance_limit": screen.familiarity and screen.familiarity.limit,
+            "patients_have_one_class": self.patients_have_one_class,
+        }
+        write_json(folder / "policy.json", stored | {"checksum": ledger.digest([stored, _sources(self.run)])})
+
+    def at(self, threshold: float | None) -> Policy:
+        """Another threshold than the fitted one chooses other voters, and so needs a temperature of its own."""
+        rule, record = Rule.of(self.run.config.gate), Record(self.votes.means[:, 0], self.labels)
+        vote = partial(cast_votes, SCORES[rule.score], COMBINERS[rule.combiner], record)
+        if threshold is None:
+            return Policy(vote, self.threshold, self.temperature, self.screen)
+        temperature = fit_temperature(self.votes.decide(threshold).probabilities, self.labels)
+        return Policy(vote, threshold, temperature, self.screen)
+
+
+def _sources(run: Run) -> list[object]:
+    """All that the policy is derived from."""
+    files = run.logits_file(CROSS_VALIDATION), run.images_file, run.familiarity_file
+    return [*map(ledger.identity_of, files), to_dict(run.config)["gate"], gate_digests(run.config), package_version()]
