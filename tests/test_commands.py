@@ -9,12 +9,12 @@ from helpers import TINY_FLAGS, read_csv, write_images, write_manifest
 from PIL import Image
 
 import mcua_jax
+from benchmarks.explanations import probabilities
 from mcua_jax import UserError
 from mcua_jax.cli.commands import COMMANDS
 from mcua_jax.cli.main import main
 from mcua_jax.data import synthetic
 from mcua_jax.pipelines.classifier import Classifier
-from mcua_jax.pipelines.explain import class_probability, hide, occlusion_evidence
 from mcua_jax.run import Run
 
 
@@ -176,17 +176,17 @@ def test_explain_writes_a_picture_for_each_image_and_agrees_with_predict(demo, t
     for explanation, prediction in zip(
         results.values(), mcua_jax.predict(demo.folder, tmp_path / "in").values(), strict=True
     ):
-        assert explanation.prediction == prediction and explanation.voting.sum() == prediction.voters
+        assert (explanation.prediction.prediction, explanation.voting.sum()) == (
+            prediction.prediction,
+            prediction.voters,
+        )
+        assert explanation.prediction.probabilities == pytest.approx(prediction.probabilities, abs=0.01)
         assert explanation.doubt.shape == (64, 96) and 0 <= explanation.doubt.min() <= explanation.doubt.max() <= 1
 
 
 def test_hiding_the_evidence_hurts_more_than_hiding_random_regions(demo):
-    classifier, rng, advantages = Classifier(Run.open(demo.folder)), np.random.default_rng(0), []
-    for seed in range(600, 606):
-        picture, label = synthetic.draw(1, seed), classifier.run.classes.index("glandular")
-        evidence = occlusion_evidence(classifier, picture, label)
-        best = evidence > np.quantile(evidence, 0.8)
-        masks = [best, *(rng.permutation(best.ravel()).reshape(best.shape) for _ in range(5))]
-        probability = class_probability(classifier, [hide(picture, mask) for mask in masks], label)
-        advantages.append(probability[1:].mean() - probability[0])
-    assert min(advantages) > 0 and np.mean(advantages) > 0.1
+    classifier, rng = Classifier(Run.open(demo.folder)), np.random.default_rng(0)
+    _, guided, random = np.transpose(
+        [probabilities(classifier, synthetic.draw(1, seed), rng) for seed in range(600, 606)]
+    )
+    assert (guided < random).all() and np.mean(random - guided) > 0.1

@@ -74,9 +74,10 @@ def test_a_stored_policy_that_is_edited_damaged_or_out_of_date_is_not_used(run_c
     file.write_text(json.dumps(json.loads(text) | {"threshold": 9}))
     assert StoredPolicy.open(run).threshold == fitted.threshold
     file.write_text(text)
-    (run_copy / "policy/labels.npy").unlink()
-    assert StoredPolicy.open(run).threshold == fitted.threshold
-    fitted.save()
+    labels = np.load(run_copy / "policy/labels.npy")
+    np.save(run_copy / "policy/labels.npy", labels[::-1])
+    assert np.array_equal(StoredPolicy.open(run).labels, labels)
+    np.save(run_copy / "policy/labels.npy", labels)
     logits = run.logits(CROSS_VALIDATION)
     logits.members["mc_dropout"] *= 2
     run.save_logits(CROSS_VALIDATION, logits)

@@ -38,13 +38,14 @@ class Explanation:
     feature_maps: list[np.ndarray]
     shows_tokens: bool
     folds: list[int]
+    is_new: bool
 
     @property
     def training_note(self) -> str:
         """Empty for a new image."""
-        if len(self.folds) > 1:
+        if self.is_new:
             return ""
-        return f"The other fold models trained on this image, so only fold {self.folds[0]}, which held it out, is used."
+        return f"The other models trained on this image, so only fold {self.folds[0]}, which held it out, is used."
 
 
 def draw_explanation(explanation: Explanation, name: str, run: Run) -> Figure:
@@ -89,7 +90,7 @@ def _overlay(axes: Axes, picture: Image.Image, title: str, label: str, values: n
 def _draw_evidence(axes: Axes, explanation: Explanation, guess: str) -> None:
     reach = max(np.abs(explanation.evidence).max(), 1e-6)
     style = {"cmap": "RdBu_r", "alpha": 0.55, "vmin": -reach, "vmax": reach}
-    title, label = f"Evidence for {guess}", "Fall in log odds when hidden"
+    title, label = f"Evidence for {guess}", "Fall in log odds when left out"
     _overlay(axes, explanation.picture, title, label, explanation.evidence, **style)
 
 
@@ -118,7 +119,8 @@ def _draw_classes(axes: Axes, explanation: Explanation, run: Run) -> None:
         name = run.classes[label][: 56 // len(explanation.folds)]
         text = name if explanation.voting[member, model] else f"({name})"
         axes.text(model + 0.5, member + 0.5, text, ha="center", va="center", fontsize=7.5)
-    axes.set_xticks(np.arange(len(explanation.folds)) + 0.5, [f"fold {fold}" for fold in explanation.folds])
+    models = ["final model" if fold == run.config.folds else f"fold {fold}" for fold in explanation.folds]
+    axes.set_xticks(np.arange(len(models)) + 0.5, models)
     axes.set_yticks(np.arange(len(explanation.voting)) + 0.5, run.config.member_names)
     axes.set(title="What each member says", xlabel="In brackets: did not vote", ylim=(len(explanation.voting), 0))
     axes.tick_params(length=0)
@@ -136,7 +138,7 @@ def _draw_uncertainty(axes: Axes, explanation: Explanation, run: Run) -> None:
         handles.append(axes.axvline(threshold, color="#555", linestyle="--", linewidth=1))
         labels.append(f"threshold {threshold:.3g}")
     gate = run.config.gate
-    whose = "each member" if gate.combiner == "hard_gate" else "each fold model's members together"
+    whose = "each member" if gate.combiner == "hard_gate" else "each model's members together"
     axes.set(title=f"Uncertainty of {whose}", xlabel=score_label(gate.score), yticks=[])
     axes.set_xlim(left=0)
     axes.set_ylim(len(voting), 0)

@@ -4,6 +4,7 @@ It is derived from the rest of the run. Where it is missing or out of date, it i
 """
 
 import json
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -34,7 +35,7 @@ _VOTES = "means", "member_weights", "member_uncertainty", "static_weights"
 
 @dataclass(frozen=True)
 class StoredPolicy:
-    """`votes` and `labels` are the held-out images'. They are mapped from disk, and read only as far as needed."""
+    """`votes` and `labels` are the held-out images'. They are mapped from disk, and hold no samples."""
 
     run: Run
     votes: Votes
@@ -57,8 +58,9 @@ class StoredPolicy:
     def open(cls, run: Run) -> "StoredPolicy":
         with suppress(OSError, ValueError, KeyError, TypeError, EOFError):
             stored = json.loads((run.folder / _FOLDER / "policy.json").read_bytes())
-            if stored.pop("checksum") == ledger.digest([stored, _sources(run)]):
-                return cls._read(run, stored)
+            checksum, found = stored.pop("checksum"), cls._read(run, stored)
+            if checksum == found._checksum(stored):
+                return found
         return cls.fit(ScoredSet.held_out_of(run))
 
     @classmethod
@@ -86,7 +88,15 @@ class StoredPolicy:
             "distance_limit": screen.familiarity and screen.familiarity.limit,
             "patients_have_one_class": self.patients_have_one_class,
         }
-        write_json(folder / "policy.json", stored | {"checksum": ledger.digest([stored, _sources(self.run)])})
+        write_json(folder / "policy.json", stored | {"checksum": self._checksum(stored)})
+
+    def _checksum(self, stored: dict[str, Any]) -> str:
+        """Of the numbers, the combiner's record, and all that they are derived from."""
+        run = self.run
+        record = [zlib.crc32(np.ascontiguousarray(array).data) for array in (self.votes.means, self.labels)]
+        files = map(ledger.identity_of, (run.logits_file(CROSS_VALIDATION), run.images_file, run.familiarity_file))
+        gate = to_dict(run.config)["gate"], gate_digests(run.config)
+        return ledger.digest([stored, record, *files, gate, package_version()])
 
     def at(self, threshold: float | None) -> Policy:
         """Another threshold than the fitted one chooses other voters, and so needs a temperature of its own."""
@@ -96,9 +106,3 @@ class StoredPolicy:
             return Policy(vote, self.threshold, self.temperature, self.screen)
         temperature = fit_temperature(self.votes.decide(threshold).probabilities, self.labels)
         return Policy(vote, threshold, temperature, self.screen)
-
-
-def _sources(run: Run) -> list[object]:
-    """All that the policy is derived from."""
-    files = run.logits_file(CROSS_VALIDATION), run.images_file, run.familiarity_file
-    return [*map(ledger.identity_of, files), to_dict(run.config)["gate"], gate_digests(run.config), package_version()]

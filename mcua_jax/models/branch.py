@@ -91,11 +91,15 @@ class BranchModel:
         return backbone.run_frozen(x)
 
     def run_trained(self, variables: Variables, x: Activations, images: int) -> Features:
-        backbone = self.backbone.bind(variables)
-        maps, pooled = backbone.run_trained(x)
+        return self.as_features(self.backbone.bind(variables).run_trained(x), images)
+
+    def as_features(self, x: Activations, images: int) -> Features:
+        """From what the last block gives for the patches of so many images."""
+        maps, pooled = x
+        cast = self.backbone.module.cast
         planes = jnp.moveaxis(maps, -1, 1).reshape(len(maps), -1) if self.keeps_planes else None
         features = Features(jnp.concatenate(pooled, axis=-1), planes)
-        return jax.tree.map(lambda rows: backbone.cast(rows).reshape(images, -1, rows.shape[-1]), features)
+        return jax.tree.map(lambda rows: cast(rows).reshape(images, -1, rows.shape[-1]), features)
 
 
 def extract(model: BranchModel, variables: Variables, pictures: Pictures, view: Int[Array, ""] | int = 0) -> Features:

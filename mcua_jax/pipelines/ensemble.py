@@ -1,7 +1,7 @@
 """Some of a finished run's models, restored from their checkpoints: frames in, logits out."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from operator import itemgetter
 
@@ -126,7 +126,13 @@ class Ensemble:
         """How many features each patch of a feature file must have."""
         return self.branches[0].model.feature_spec.features
 
-    @devices.out_of_memory_remedy(_MEMORY_REMEDY)
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Inside it, the models take the kernels that they always predict with."""
+        pixels = self.run.config.test_views * sum(branch.pixels_per_view for branch in self.branches)
+        with usual_kernels(pixels), devices.out_of_memory_remedy(_MEMORY_REMEDY):
+            yield
+
     def start(
         self, frames: Mapping[Framing, FrameBatch], votes: bool = False, means: bool = False
     ) -> Callable[[], Logits]:
@@ -138,7 +144,7 @@ class Ensemble:
             batch = frames[framing(branch.model.branch)][first : first + size]
             return branch.score(padded(batch, size), self.run.config.test_views, votes, means)
 
-        with usual_kernels(self.run.config.test_views * sum(branch.pixels_per_view for branch in self.branches)):
+        with self.running():
             started = [[score(branch, first) for branch in self.branches] for first in range(0, count, size)]
 
         @devices.out_of_memory_remedy(_MEMORY_REMEDY)

@@ -1,15 +1,19 @@
 """`mcua explain`."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Array, Float
 from PIL import Image
 
+from mcua_jax import devices
 from mcua_jax.data.duplicates import connected, duplicate_pairs, sketch
+from mcua_jax.data.folds import TEST
 from mcua_jax.data.images import content_box, decode, landscape
 from mcua_jax.data.inputs import list_inputs
 from mcua_jax.data.memory import ImageBatch, name_of
@@ -17,18 +21,21 @@ from mcua_jax.data.scan import digest_of, framing
 from mcua_jax.errors import UnreadableImage, UserError
 from mcua_jax.evaluation.explanation_figure import Explanation, draw_explanation
 from mcua_jax.evaluation.predictions import predictions
-from mcua_jax.evaluation.scored import ScoredSet
 from mcua_jax.files import PathLike, replacing
 from mcua_jax.models.backbone import patch_logits
-from mcua_jax.pipelines.classifier import Classifier, Prepared, require_images
+from mcua_jax.pipelines.classifier import Classifier, require_images
 from mcua_jax.pipelines.feature_maps import feature_maps, reads_tokens
-from mcua_jax.progress import progress
-from mcua_jax.run import Images, Run
+from mcua_jax.pipelines.occlusion import NO_CELL, Occluder, cell_numbers
+from mcua_jax.run import MEMBER_AXIS, Images, Logits, Run
+from mcua_jax.tiling import Size
+from mcua_jax.training.batches import padded
+from mcua_jax.uncertainty.gate import Decisions
 from mcua_jax.uncertainty.scores import entropy, to_probabilities
 from mcua_jax.uncertainty.temperature import apply_temperature
 
 _ROWS = 6
 _MOST_COLUMNS = 12
+_LONGEST_SIDE = 900  # of the picture as it is drawn
 
 
 def explain(workdir: PathLike, inputs: ImageBatch, out: PathLike) -> dict[Path, Explanation]:
@@ -54,19 +61,29 @@ def explain(workdir: PathLike, inputs: ImageBatch, out: PathLike) -> dict[Path, 
         digests.append(digest_of(picture))
     out = Path(out).expanduser()
     out.mkdir(parents=True, exist_ok=True)
-    classifier = Classifier(run)
-    folds = _holding_folds(ScoredSet.held_out_of(run).images, sketches, digests)
-    seen = Counter[str]()
+    images = run.images()
+    folds = _holding_folds(images[images.folds != TEST], sketches, digests)
+    names = [Path(name_of(key)) for key in sources]
+    targets = _targets(out, names)
     results = {}
-    for (key, source), fold in zip(sources.items(), folds, strict=True):
-        file = Path(name_of(key))
-        seen[file.stem.casefold()] += 1
-        number = seen[file.stem.casefold()]
-        target = out / f"{file.stem}.explained{number if number > 1 else ''}.png"
-        results[target] = explain_picture(classifier if fold is None else Classifier(run, fold=fold), decode(source))
-        with replacing(target) as scratch:
-            draw_explanation(results[target], file.name, run).savefig(scratch, dpi=110)
-    return results
+    for fold in dict.fromkeys(folds):
+        classifier = Classifier(run, fold=fold)
+        for name, source, target, holding_fold in zip(names, sources.values(), targets, folds, strict=True):
+            if holding_fold == fold:
+                results[target] = explain_picture(classifier, decode(source))
+                with replacing(target) as scratch:
+                    draw_explanation(results[target], name.name, run).savefig(scratch, dpi=110)
+    return {target: results[target] for target in targets}
+
+
+def _targets(out: Path, names: Sequence[Path]) -> list[Path]:
+    seen = Counter[str]()
+    targets = []
+    for name in names:
+        seen[name.stem.casefold()] += 1
+        number = seen[name.stem.casefold()]
+        targets.append(out / f"{name.stem}.explained{number if number > 1 else ''}.png")
+    return targets
 
 
 def _holding_folds(training: Images, sketches: Sequence[np.ndarray], digests: Sequence[str]) -> list[int | None]:
@@ -81,71 +98,70 @@ def _holding_folds(training: Images, sketches: Sequence[np.ndarray], digests: Se
 def explain_picture(classifier: Classifier, picture: Image.Image) -> Explanation:
     prepared = classifier.prepare(picture)
     picture = landscape(picture)
-    first_branch = classifier.ensemble.branches[0]
-    decisions = classifier.decide([prepared], classifier.logits([prepared]))
+    run, ensemble = classifier.run, classifier.ensemble
+    grid = _ROWS, min(round(_ROWS * picture.width / picture.height), _MOST_COLUMNS)
+    occluders = []
+    for trained in ensemble.branches:
+        frame = np.asarray(prepared.frames[framing(trained.model.branch)])
+        cells = cell_numbers(trained.model, picture.size, grid)
+        occluders.append(Occluder(trained, frame, cells, ensemble.batch_size))
+    # The first row leaves nothing out, and each of the others one cell.
+    hidden = np.array([NO_CELL, *range(1, math.prod(grid) + 1)])
+    with ensemble.running():
+        logits = Logits.join([occluder.logits(hidden, run.config.test_views) for occluder in occluders], MEMBER_AXIS)
+        doubt = _patch_doubt(occluders[0], picture.size)
+    decisions = classifier.decide([prepared] * len(hidden), logits)
     label = int(decisions.classes[0])
-    # No branch sees more than its frame, so a larger picture would only slow the occlusions down.
-    longest_side = 2 * max(max(branch.frame) for branch in classifier.run.config.branches)
-    small = picture.copy()
-    small.thumbnail((longest_side, longest_side))
+    first = occluders[0]
+    picture = picture.copy()
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     return Explanation(
-        picture=small,
-        prediction=next(predictions(decisions, classifier.run.classes)),
+        picture=picture,
+        prediction=next(predictions(decisions, run.classes)),
         label=label,
-        evidence=occlusion_evidence(classifier, small, label),
-        doubt=patch_doubt(classifier, prepared, picture.size),
+        evidence=_fall_in_log_odds(decisions, label).reshape(grid),
+        doubt=doubt,
         member_classes=decisions.votes.means[0].argmax(axis=-1).T,
         member_uncertainty=decisions.votes.member_uncertainty[0].T,
         voting=decisions.voting[0].T,
         threshold=classifier.policy.threshold,
-        feature_maps=feature_maps(first_branch, classifier.folds[0], _frame(classifier, prepared)),
-        shows_tokens=reads_tokens(first_branch.model),
+        feature_maps=feature_maps(first.trained.model, first.frame, first.plain_outputs[0]),
+        shows_tokens=reads_tokens(first.trained.model),
         folds=classifier.folds,
+        is_new=classifier.folds == run.config.deciding_models,
     )
 
 
-def hide(picture: Image.Image, cells: Bool[np.ndarray, "row column"]) -> Image.Image:
-    """Paints these cells of a grid over with the picture's mean colour."""
-    mask = Image.fromarray(cells).resize(picture.size, Image.Resampling.NEAREST)
-    mean_colour = picture.resize((1, 1), Image.Resampling.BOX).resize(picture.size)
-    return Image.composite(mean_colour, picture, mask)
-
-
-def class_probability(
-    classifier: Classifier, pictures: Sequence[Image.Image], label: int
-) -> Float[np.ndarray, " picture"]:
-    """The static ensemble's, calibrated."""
-    batch = [classifier.prepare(picture) for picture in pictures]
-    decisions = classifier.decide(batch, classifier.logits(batch))
-    return apply_temperature(decisions.votes.static, decisions.temperatures)[:, label]
-
-
-def occlusion_evidence(classifier: Classifier, picture: Image.Image, label: int) -> Float[np.ndarray, "row column"]:
-    """How far the class's log odds fall when each cell of a grid is hidden. It works for any backbone."""
-    shape = _ROWS, min(round(_ROWS * picture.width / picture.height), _MOST_COLUMNS)
-    cells = math.prod(shape)
-    # The first mask hides nothing, and each of the others hides one cell.
-    masks = np.eye(cells + 1, cells, -1, bool).reshape(-1, *shape)
-    batches = np.array_split(masks, math.ceil(len(masks) / classifier.ensemble.batch_size))
-    parts = [
-        class_probability(classifier, [hide(picture, mask) for mask in batch], label)
-        for batch in progress(batches, "Hiding regions", len(batches))
-    ]
-    probability = np.concatenate(parts).clip(1e-15, 1 - 1e-15)
+def _fall_in_log_odds(decisions: Decisions, label: int) -> Float[np.ndarray, " cell"]:
+    """From the first row to each of the others, in the static ensemble's calibrated probability."""
+    probability = apply_temperature(decisions.votes.static, decisions.temperatures)[:, label].clip(1e-15, 1 - 1e-15)
     log_odds = np.log(probability) - np.log1p(-probability)
-    return (log_odds[0] - log_odds[1:]).reshape(shape)
+    return log_odds[0] - log_odds[1:]
 
 
-def patch_doubt(
-    classifier: Classifier, prepared: Prepared, picture_size: tuple[int, int]
-) -> Float[np.ndarray, "height width"]:
-    """The mean entropy of the first branch's patches over each pixel, as a share of the largest possible."""
-    trained = classifier.ensemble.branches[0]
+def _dense_patch_logits(occluder: Occluder, stride: int) -> Float[np.ndarray, "patch model class"]:
+    """The patches go through in groups as large as the usual grid, whose program is already compiled."""
+    trained, size = occluder.trained, occluder.trained.model.feature_spec.patches
+    patches, cells = jax.device_get(occluder.cut(stride))
+    nothing = np.full(occluder.size, NO_CELL)
+
+    def pooled(place: int) -> Array:
+        groups = (
+            padded(np.arange(start, min(start + size, len(patches))), size) for start in range(0, len(patches), size)
+        )
+        parts = [occluder.features(occluder.outputs(patches[rows], place), cells[rows], nothing) for rows in groups]
+        return devices.replicate(np.concatenate([np.asarray(part.pooled)[0] for part in parts])[: len(patches)])
+
+    by_backbone = itertools.cycle(map(pooled, range(len(occluder.backbones))))
+    return np.stack([patch_logits(members.head, next(by_backbone)) for members in trained.folds], axis=1)
+
+
+def _patch_doubt(occluder: Occluder, picture_size: Size) -> Float[np.ndarray, "height width"]:
+    """The mean entropy of the branch's patches over each pixel, as a share of the largest possible."""
+    trained = occluder.trained
     branch = trained.model.branch
     stride = max(branch.patch // 4, 1)
-    by_fold = trained.features(_frame(classifier, prepared)[None], views=1, stride=stride)
-    heads_and_features = ((trained.folds[fold].head, by_fold[fold].pooled[0]) for fold in classifier.folds)
-    logits = np.stack([patch_logits(head, pooled) for head, pooled in heads_and_features], axis=1)
+    logits = _dense_patch_logits(occluder, stride)
     # A patch speaks most for its middle, and so its edges leave no seams.
     taper = np.hanning(branch.patch + 2)[1:-1] ** 2
     weights = np.outer(taper, taper)
@@ -158,8 +174,3 @@ def patch_doubt(
     mean_doubt = totals / np.maximum(counts, 1e-300) / np.log(logits.shape[-1])
     left, top, width, height = content_box(picture_size, branch.frame, branch.keep_aspect)
     return mean_doubt[top : top + height, left : left + width]
-
-
-def _frame(classifier: Classifier, prepared: Prepared) -> np.ndarray:
-    """The first branch's."""
-    return np.asarray(prepared.frames[framing(classifier.run.config.branches[0])])

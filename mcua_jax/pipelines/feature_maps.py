@@ -1,17 +1,14 @@
 """What a backbone's layers make of a picture, in a form that the eye can read."""
 
+from collections.abc import Sequence
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt8
 from scipy import ndimage
 
-from mcua_jax import devices
 from mcua_jax.models.branch import BranchModel
-from mcua_jax.models.graph import Variables
-from mcua_jax.models.layers import call_with_key
 from mcua_jax.models.vit import TokenBlock
-from mcua_jax.pipelines.ensemble import TrainedBranch
 
 Frame = UInt8[np.ndarray, "height width 3"]
 _SHOWN_CHANNELS = 8
@@ -22,32 +19,26 @@ def reads_tokens(model: BranchModel) -> bool:
     return isinstance(model.backbone.module.blocks[-1], TokenBlock)
 
 
-def feature_maps(trained: TrainedBranch, fold: int, frame: Frame) -> list[np.ndarray]:
+def feature_maps(model: BranchModel, frame: Frame, outputs: Sequence[Array]) -> list[np.ndarray]:
     """For a CNN: the first patch, then the liveliest channels of the first and of the last layer.
 
     A transformer spreads its meaning over all channels, so that each alone looks like noise. For one, these are the
     whole frame, then at three depths the tokens' leading principal components as red, green and blue.
+    `outputs` are every block's, for the frame's patches.
     """
-    model = trained.model
-    run_blocks = jax.jit(_layer_maps, static_argnames="model", out_shardings=devices.replicated())
-    patch, *layers = jax.device_get(run_blocks(model, trained.backbones.of_fold(fold), frame))
+    blocks = zip(model.backbone.module.blocks, jax.device_get(outputs), strict=True)
+    maps = [np.asarray(block.as_maps(output), np.float32) for block, output in blocks]
     if reads_tokens(model):
-        return [frame, *(_principal_colours(_stitched(maps, model)) for maps in layers)]
-    return [patch, *(maps[..., np.argsort(-maps.std(axis=(0, 1)))[:_SHOWN_CHANNELS]] for (maps,) in layers)]
-
-
-def _layer_maps(model: BranchModel, variables: Variables, frame: UInt8[Array, "height width 3"]) -> list[Array]:
-    (patches,) = model.cut(frame[None] / 255, model.branch.context_stride, views=jnp.zeros(1, int))
-    backbone = model.backbone.bind(variables)
-    x = backbone.normalise(patches if reads_tokens(model) else patches[:1]).maps
-    maps = []
-    for block in backbone.blocks:
-        x = call_with_key(block, x, None)
-        maps.append(block.as_maps(x).astype(np.float32))
-    if reads_tokens(model):
-        return [patches[0], *(maps[round(depth * (len(maps) - 1))] for depth in _TOKEN_DEPTHS)]
+        layers = (maps[round(depth * (len(maps) - 1))] for depth in _TOKEN_DEPTHS)
+        return [frame, *(_principal_colours(_stitched(layer, model)) for layer in layers)]
+    top, left = model.origins(model.branch.context_stride)[0]
+    patch = frame[top : top + model.branch.patch, left : left + model.branch.patch] / 255
     last_with_channels = next(layer for layer in reversed(maps) if layer.shape[-1] > 1)
-    return [patches[0], maps[0], last_with_channels]
+    return [patch, *(_liveliest(layer[0]) for layer in (maps[0], last_with_channels))]
+
+
+def _liveliest(maps: Float[np.ndarray, "height width channel"]) -> Float[np.ndarray, "height width shown"]:
+    return maps[..., np.argsort(-maps.std(axis=(0, 1)))[:_SHOWN_CHANNELS]]
 
 
 def _stitched(
