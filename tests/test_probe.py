@@ -20,7 +20,7 @@ from mcua_jax.run import Images, Run
 from mcua_jax.training.extraction import pairs
 from mcua_jax.training.inner_folds import inner_folds
 from mcua_jax.training.probe import fit_probe
-from mcua_jax.training.ridge import Examples, fit_ridge
+from mcua_jax.training.ridge import Examples, WideRidge, fit_ridge
 from mcua_jax.uncertainty.combiners import Members, Record, earned_weights
 from mcua_jax.uncertainty.temperature import apply_temperature
 
@@ -38,6 +38,16 @@ def test_the_ridge_is_scikit_learns_however_the_rows_arrive(rows, features, part
     np.testing.assert_allclose(ours, theirs, atol=2e-3)
 
 
+@given(st.integers(4, 30))
+def test_fits_that_share_their_products_are_those_of_their_own_rows(count):
+    rng = np.random.default_rng(count)
+    x, rows = rng.normal(size=(count, 40)).astype(np.float32), rng.permutation(count)[: count // 2]
+    targets, weights = rng.normal(size=(len(rows), 3)), rng.uniform(0.2, 3, len(rows))
+    ours = WideRidge(x).fit(rows, targets, weights, PENALTIES)(x)
+    theirs = [Ridge(penalty * len(rows)).fit(x[rows], targets, weights).predict(x) for penalty in PENALTIES]
+    np.testing.assert_allclose(ours, theirs, atol=2e-3)
+
+
 def training_set(views, labels, **settings):
     """What the probe reads, from `{view: [image, feature]}`."""
 
@@ -46,7 +56,9 @@ def training_set(views, labels, **settings):
 
     features = views[0].shape[1]
     return SimpleNamespace(
-        job=SimpleNamespace(config=SimpleNamespace(finetune=Finetune(**settings))),
+        job=SimpleNamespace(
+            config=SimpleNamespace(finetune=Finetune(**settings)), images=SimpleNamespace(labels=labels)
+        ),
         class_weights_of=lambda images: np.ones(2),
         class_weights=np.ones(2),
         knows_patients=True,

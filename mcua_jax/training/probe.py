@@ -1,19 +1,20 @@
 """A linear patch head, fitted to all of a fold's training features. A frozen backbone gets no other."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy import optimize, special
 
 from mcua_jax.data.augment import ORIENTATIONS
 from mcua_jax.models.graph import Tree
 from mcua_jax.training.extraction import Pairs
-from mcua_jax.training.ridge import Examples, Linear, fit_ridge, joined
+from mcua_jax.training.ridge import Examples, Linear, WideRidge, fit_ridge, joined
 from mcua_jax.training.training_set import TrainingSet
 
+Chosen = Bool[np.ndarray, " row"]  # among the `probe_rows`
 # Smoothed targets keep the scale of the logits finite where every row is classified rightly.
 _FITTED_SMOOTHING, _HELD_OUT_SMOOTHING = 0.1, 0.02
 # A candidate's share falls by a factor of e for each 1/20 of log loss. Taking only the best is noisier.
@@ -43,10 +44,11 @@ def fit_probe(data: TrainingSet) -> Probe:
 def _cross_validated(data: TrainingSet, penalties: Sequence[float]) -> Probe:
     """The candidates are each penalty with each set of views. Their weighted mean is linear too."""
     view_sets = _view_sets(data)
+    fit = _fitter(data, penalties)
+    inner_folds = data.inner_folds[data.probe_rows[:, 0]]
 
     def candidates(left_out: int | None) -> Linear:
-        kept = (rows[data.inner_folds[rows[:, 0]] != left_out] for rows in view_sets.values())
-        models = [_fit(data, rows, penalties) for rows in kept]
+        models = [fit(in_set & (inner_folds != left_out)) for in_set in view_sets.values()]
         return Linear(*map(np.concatenate, zip(*models, strict=True)))
 
     inner_models = [candidates(fold) for fold in range(data.inner_folds.max() + 1)]
@@ -64,13 +66,31 @@ def _cross_validated(data: TrainingSet, penalties: Sequence[float]) -> Probe:
     return Probe(head, {name: np.stack([inner[name] for inner in inner_heads]) for name in head}, choice)
 
 
-def _view_sets(data: TrainingSet) -> dict[str, Pairs]:
+def _view_sets(data: TrainingSet) -> dict[str, Chosen]:
     """Recolouring guards against other patients' staining, so only folds by patient can show that it is not needed."""
+    is_plain = data.probe_rows[:, 1] < ORIENTATIONS
+    everything = np.ones_like(is_plain)
+    if is_plain.all() or not data.knows_patients:
+        return {"all": everything}
+    return {"plain": is_plain, "all": everything}
+
+
+def _fitter(data: TrainingSet, penalties: Sequence[float]) -> Callable[[Chosen], Linear]:
+    """Fits to some of the `probe_rows`. Where patches are fewer than features, all fits share their products."""
     rows = data.probe_rows
-    plain = rows[rows[:, 1] < ORIENTATIONS]
-    if len(plain) == len(rows) or not data.knows_patients:
-        return {"all": rows}
-    return {"plain": plain, "all": rows}
+    (first, _), *_ = data.pooled_parts(rows[:1])
+    _, patches, features = first.shape
+    if data.job.config.finetune.probe != "ridge" or len(rows) * patches > features:
+        return lambda chosen: _fit(data, rows[chosen], penalties)
+    ridge = WideRidge(joined(_examples(data, rows)).x)
+
+    def fit(chosen: Chosen) -> Linear:
+        images = rows[chosen, 0]
+        labels = np.repeat(data.job.images.labels[images], patches)
+        targets, weights = _targets_and_weights(labels, data.class_weights_of(images))
+        return ridge.fit(np.flatnonzero(np.repeat(chosen, patches)), targets, weights, penalties)
+
+    return fit
 
 
 def _held_out_scores(

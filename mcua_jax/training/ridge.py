@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from scipy import linalg
 
 from mcua_jax.errors import UserError
@@ -44,7 +44,9 @@ def fit_ridge(parts: Iterable[Examples], penalties: Sequence[float]) -> Linear:
     first = next(blocks)
     rows, features = first.x.shape
     if rows <= features:
-        return _fit_wide(first, penalties)
+        mean = first.x.mean(axis=0)
+        slopes, offsets = WideRidge(first.x - mean).fit(np.arange(rows), first.targets, first.weights, penalties)
+        return Linear(slopes, offsets - mean @ slopes)
     return _fit_tall(itertools.chain([first], blocks), features, first.targets.shape[1], penalties)
 
 
@@ -61,15 +63,45 @@ def _tall_blocks(parts: Iterable[Examples]) -> Iterator[Examples]:
         yield joined(held)
 
 
-def _fit_wide(examples: Examples, penalties: Sequence[float]) -> Linear:
-    """With few rows the dual system, which has an unknown for each row, is the smaller one."""
-    x, targets, weights = examples
-    x_mean = weights @ x / weights.sum()
-    target_mean = weights @ targets / weights.sum()
-    roots = np.sqrt(weights)[:, None]
-    x = roots * (x - x_mean)
-    slopes = x.T @ _solve(x @ x.T, roots * (targets - target_mean), penalties, len(x))
-    return Linear(slopes, target_mean - x_mean @ slopes)
+class WideRidge:
+    """Fits to any subsets of some rows. With few rows the dual system, with an unknown for each, is the smaller one.
+
+    The rows' products are computed once. They are centred afterwards, so the features must have means near 0.
+
+    >>> ridge = WideRidge(np.array([[-1.0], [0.0], [1.0]]))
+    >>> line = ridge.fit(np.array([0, 2]), np.array([[1.0], [5.0]]), np.ones(2), penalties=[1])
+    >>> line(np.array([[1.0]])).round(3).tolist()
+    [[[4.0]]]
+    """
+
+    def __init__(self, x: Float[np.ndarray, "row feature"]) -> None:
+        self.x = x
+        self.gram = x @ x.T
+
+    def fit(
+        self,
+        rows: Int[np.ndarray, " chosen"],
+        targets: Float[np.ndarray, "chosen class"],
+        weights: Float[np.ndarray, " chosen"],
+        penalties: Sequence[float],
+    ) -> Linear:
+        """As `fit_ridge` does for these rows."""
+        shares = weights / weights.sum()
+        roots = np.sqrt(weights)[:, None]
+        target_mean = shares @ targets
+        gram = self.gram[rows].take(rows, axis=1)
+        with_mean = gram @ shares
+        gram -= with_mean[:, None]
+        gram -= with_mean - shares @ with_mean
+        gram *= roots
+        gram *= roots.T
+        duals = roots * _solve(gram, roots * (targets - target_mean), penalties, len(rows))
+        duals -= shares[:, None] * duals.sum(axis=1, keepdims=True)
+        # Zeros for the other rows spare a copy of the chosen ones.
+        coefficients = np.zeros((len(self.x), len(penalties), targets.shape[1]), self.x.dtype)
+        coefficients[rows] = duals.swapaxes(0, 1)
+        slopes = np.tensordot(self.x, coefficients, axes=(0, 0)).swapaxes(0, 1)
+        return Linear(slopes, target_mean - with_mean @ duals)
 
 
 def _fit_tall(blocks: Iterable[Examples], features: int, classes: int, penalties: Sequence[float]) -> Linear:
