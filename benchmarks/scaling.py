@@ -1,20 +1,40 @@
-"""Time and peak memory of `mcua train` on 400 and on 4,000 generated images.
+"""How time and peak memory grow with the training set, up to PatchCamelyon's size.
 
-    python benchmarks/scaling.py
+    python benchmarks/scaling.py FOLDER [COUNT ...]
 
-It runs `laptop` on a seventh of the patch size. The features are as many and as large, but far quicker to make.
+It runs `demo` on generated tiles of 96x96, a hundred to a patient. They stay in FOLDER, since drawing them is slow.
 """
 
+import multiprocessing
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from commands import measure, write_training_images
+from commands import measure
 
-SMALL = {"short_side": 48, "patch": 32, "context_stride": 16, "vote_stride": 16}
+from mcua_jax.data import synthetic
+from mcua_jax.files import write_csv
+
+COUNTS = 2000, 32_000, 300_000
+
+
+def manifest_row(folder: Path, seed: int) -> tuple[str, str, str]:
+    file = folder / f"{seed // 1000}/{seed}.png"
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        synthetic.draw(seed % 3, seed, (96, 96)).save(file, compress_level=1)
+    return str(file), synthetic.CLASSES[seed % 3], f"p{seed // 100}"
+
 
 if __name__ == "__main__":
-    flags = ["--config=laptop", *(f"--config.branches.{name}={value}" for name, value in SMALL.items())]
-    for count in (400, 4000):
-        with tempfile.TemporaryDirectory() as scratch:
-            images = write_training_images(Path(scratch, "images"), count, (128, 96))
-            measure(f"train {count}", Path(scratch), "train", f"--data={images}", f"--workdir={scratch}/run", *flags)
+    tiles = Path(sys.argv[1]).absolute()
+    for count in map(int, sys.argv[2:] or COUNTS):
+        with multiprocessing.Pool() as pool:
+            rows = pool.map(partial(manifest_row, tiles), range(count), chunksize=1000)
+        with tempfile.TemporaryDirectory(dir=tiles) as scratch:
+            folder, run = Path(scratch), f"--workdir={scratch}/run"
+            write_csv(folder / "tiles.csv", ("path", "label", "patient"), rows)
+            measure(f"train {count}", folder, "train", run, "--config=demo", f"--data={folder}/tiles.csv")
+            measure(f"eval {count}", folder, "eval", run)
+            measure(f"predict 1 from {count}", folder, "predict", run, f"--out={folder}/answers.csv", rows[0][0])

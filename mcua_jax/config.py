@@ -171,6 +171,9 @@ class Config:
         """The numbers of the models that classify new images."""
         return [self.folds] if self.final_model else list(range(self.folds))
 
+    def model_name(self, number: int) -> str:
+        return "the final model" if number == self.folds else f"fold {number}"
+
     @property
     def context_seed(self) -> int:
         """The seed of all that comes after the features."""

@@ -41,6 +41,11 @@ def replicated() -> NamedSharding:
     return NamedSharding(mesh(), PartitionSpec())
 
 
+def divided() -> NamedSharding:
+    """Along an array's first axis."""
+    return NamedSharding(mesh(), PartitionSpec("batch"))
+
+
 def replicate(tree: Any) -> Any:
     """Puts arrays that every host holds alike on every device."""
     if jax.process_count() == 1:

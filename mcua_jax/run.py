@@ -211,9 +211,9 @@ class Run:
     def images(self) -> Images:
         return Images(**read_arrays(self.images_file))
 
-    def thumbnail(self, row: int) -> bytes:
+    def thumbnails(self, rows: Iterable[int]) -> list[bytes]:
         with reading(self.folder / "thumbnails.zip"), zipfile.ZipFile(self.folder / "thumbnails.zip") as archive:
-            return archive.read(f"{row}.jpg")
+            return [archive.read(f"{row}.jpg") for row in rows]
 
     @property
     def calibration_file(self) -> Path:

@@ -61,7 +61,11 @@ COMMANDS = {
             _DATA,
             *READING,
             Flag("workdir", "The run folder. Default: runs/CONFIG-DATA."),
-            Flag("fold", "Train only this fold, numbered from 0, as one job of an array.", flags.DEFINE_integer),
+            Flag(
+                "fold",
+                "Train only this fold, from 0, as one job of an array. A final model is last.",
+                flags.DEFINE_integer,
+            ),
             _LEAKS,
             Flag("multihost", "Join the other hosts of a Slurm job or TPU pod.", flags.DEFINE_bool),
             _PLUGIN,

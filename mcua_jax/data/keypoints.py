@@ -11,11 +11,13 @@ import numpy as np
 from jaxtyping import Bool, Complex, Float, Int, UInt8
 
 from mcua_jax.data.likeness import Grey
+from mcua_jax.progress import read_ahead
 
 Descriptors = UInt8[np.ndarray, "point 128"]
 # A descriptor is 4 x 4 cells of 8 directions. A mirror reverses its rows and negates its directions.
 _MIRROR = np.arange(128).reshape(4, 4, 8)[::-1, :, -np.arange(8)].ravel()
 _KEY_LENGTH = 32
+_SORTED_COMPONENTS = 16
 _NEIGHBOURS = 4
 _MIN_SIMILARITY = 0.9
 _TOLERANCE = 0.35  # in radians, and in the logarithm of the zoom
@@ -101,18 +103,25 @@ def _matches(
     keys = _keys(descriptors)
     cv2.setRNGSeed(0)  # the trees are random
     index = cv2.flann.Index(keys, {"algorithm": 1, "trees": 4})
-    codes = []
-    for start in range(0, len(keys), _CHUNK):
-        neighbours, _ = index.knnSearch(keys[start : start + _CHUNK], _NEIGHBOURS + 1, params={"checks": 32})
-        rows = np.arange(start, start + len(neighbours))
+
+    def search(rows: Int[np.ndarray, " query"]) -> Int[np.ndarray, " match"]:
+        neighbours, _ = index.knnSearch(keys[rows], _NEIGHBOURS + 1, params={"checks": 32})
         queries = unit(descriptors[rows])
+        mirrored_queries = queries[:, _MIRROR]
+        codes = []
         for column in neighbours.T:
             answers = unit(descriptors[column])
             direct = np.einsum("pd,pd->p", queries, answers)
-            mirrored = np.einsum("pd,pd->p", queries[:, _MIRROR], answers)
+            mirrored = np.einsum("pd,pd->p", mirrored_queries, answers)
             kept = (owners[rows] != owners[column]) & (np.maximum(direct, mirrored) > _MIN_SIMILARITY)
             code = 2 * (np.minimum(rows, column) * len(keys) + np.maximum(rows, column)) + (mirrored > direct)
             codes.append(code[kept])
+        return np.concatenate(codes)
+
+    # Like queries walk the same branches, and in this order they find them in the processor's cache.
+    leading = keys[:, -_SORTED_COMPONENTS:]
+    order = np.lexsort((leading > leading.mean(axis=0)).T)
+    codes = list(read_ahead(search, np.array_split(order, len(order) // _CHUNK + 1)))
     pairs, is_mirrored = np.divmod(np.unique(np.concatenate(codes)), 2)
     return pairs // len(keys), pairs % len(keys), is_mirrored.astype(bool)
 

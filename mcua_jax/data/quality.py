@@ -25,8 +25,9 @@ def measure(picture: Image.Image) -> Float[np.ndarray, " measure"]:
     scale = min(_SIDE / min(picture.size), 8 * _SIDE / max(picture.size))
     width = max(round(picture.width * scale), 8)
     height = max(round(picture.height * scale), 8)
-    small = picture.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
-    grey = np.asarray(small.convert("L"), np.float32)
+    # Only the grey values are enlarged, since enlarging adds nothing to the colours.
+    small = picture if scale > 1 else picture.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
+    grey = np.asarray(small.convert("L").resize((width, height), Image.Resampling.BICUBIC), np.float32)
     # Curvature and not variance, because uneven lighting gives blank glass plenty of variance.
     contrast = _curvature(grey, lag=6)
     # Two pixels and not one, because sensor and JPEG noise make a blurred field look sharp at one.

@@ -119,7 +119,7 @@ def _draw_classes(axes: Axes, explanation: Explanation, run: Run) -> None:
         name = run.classes[label][: 56 // len(explanation.folds)]
         text = name if explanation.voting[member, model] else f"({name})"
         axes.text(model + 0.5, member + 0.5, text, ha="center", va="center", fontsize=7.5)
-    models = ["final model" if fold == run.config.folds else f"fold {fold}" for fold in explanation.folds]
+    models = list(map(run.config.model_name, explanation.folds))
     axes.set_xticks(np.arange(len(models)) + 0.5, models)
     axes.set_yticks(np.arange(len(explanation.voting)) + 0.5, run.config.member_names)
     axes.set(title="What each member says", xlabel="In brackets: did not vote", ylim=(len(explanation.voting), 0))

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jinja2
@@ -36,17 +36,17 @@ def render_report(metrics: Metrics, scored: ScoredSet, decisions: Decisions, cha
     labels = scored.images.labels
     classes = metrics["classes"]
 
-    def gallery(rows: Iterable[int]) -> list[Metrics]:
+    def gallery(rows: np.ndarray) -> list[Metrics]:
         return [
             {
-                "picture": _data_uri(scored.thumbnail(row), "jpeg"),
+                "picture": _data_uri(thumbnail, "jpeg"),
                 "path": scored.images.paths[row],
                 "label": classes[labels[row]],
                 "guess": classes[decisions.classes[row]],
                 "probability": decisions.probabilities[row].max(),
                 "referral": decisions.referrals[row],
             }
-            for row in rows
+            for row, thumbnail in zip(rows, scored.thumbnails(rows), strict=True)
         ]
 
     surest_first = np.argsort(decisions.votes.uncertainty, kind="stable")

@@ -60,7 +60,7 @@ class ScoredSet:
     images: Images
     logits: Logits
     data: Provenance
-    thumbnail: Callable[[int], bytes]
+    thumbnails: Callable[[np.ndarray], list[bytes]]
     distances: Sequence[Distances]
     held_out: "ScoredSet | None" = None
     reference_distances: ByBranch | None = None
@@ -89,15 +89,15 @@ class ScoredSet:
         if side == TEST_SIDE:
             distances = [partial(features.of_rows, rows, fold) for fold in run.config.deciding_models]
 
-        def thumbnail(number: int) -> bytes:
-            return run.thumbnail(int(rows[number]))
+        def thumbnails(numbers: np.ndarray) -> list[bytes]:
+            return run.thumbnails(rows[numbers])
 
         references = References.open(run)
         reference_distances = None if references is None else references.distances[rows]
         columns = {heading: [cells[row] for row in rows] for heading, cells in run.columns().items()}
         logits = run.logits(side)
         _require_fitting(run, logits, len(rows))
-        return cls(run, images[rows], logits, run.data, thumbnail, distances, held_out, reference_distances, columns)
+        return cls(run, images[rows], logits, run.data, thumbnails, distances, held_out, reference_distances, columns)
 
     @property
     def training(self) -> "ScoredSet":

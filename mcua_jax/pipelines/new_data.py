@@ -71,8 +71,11 @@ def score_with_repeats(
     distances = distances_of_new(logits, FeatureDistances(run), ensemble.folds)
     references = References.open(run)
     far = None if references is None else references.of_new(logits.features, ensemble.folds)
-    thumbnail = scan.thumbnails.__getitem__
-    return ScoredSet(run, images, logits, provenance, thumbnail, distances, held_out, far, dataset.columns), repeats
+
+    def thumbnails(rows: np.ndarray) -> list[bytes]:
+        return [scan.thumbnails[row] for row in rows]
+
+    return ScoredSet(run, images, logits, provenance, thumbnails, distances, held_out, far, dataset.columns), repeats
 
 
 def _copies_with_training(run: Run, both: Images, scan: Scan) -> Int[np.ndarray, "pair 2"]:
@@ -91,7 +94,7 @@ def _copies_with_training(run: Run, both: Images, scan: Scan) -> Int[np.ndarray,
 
 @contextmanager
 def _stored_thumbnails(run: Run) -> Iterator[Thumbnails]:
-    """Holds the archive open, where `Run.thumbnail` would read its whole index for every image."""
+    """Holds the archive open, where `Run.thumbnails` would read its whole index in every call."""
     path = run.folder / "thumbnails.zip"
     if not path.exists():
         log.warning(f"{path} is missing, so cropped or slanted copies of training images cannot be found.")

@@ -16,7 +16,7 @@ from mcua_jax.config import Context
 from mcua_jax.data.augment import ORIENTATIONS
 from mcua_jax.errors import UserError
 from mcua_jax.kernels.batching import inference_batch_size, map_folds
-from mcua_jax.models.branch import BranchModel
+from mcua_jax.models.branch import BranchModel, PatchGrid
 from mcua_jax.models.context import Features
 from mcua_jax.models.graph import Variables, partition
 from mcua_jax.progress import one_behind
@@ -47,40 +47,43 @@ def extract_folds(
     backbones: Backbones,
     frames: UInt8[Array, "image height width 3"],
     views: Int[Array, " image"],
-    keys: PRNGKeyArray | None = None,
     mesh: Mesh | None = None,
 ) -> Features:
-    """Each fold's features, `[fold, image, patch, ...]`, for one view of each image.
+    """Each fold's features, `[fold, image, patch, ...]`, for one view of each image."""
+    frames, views = devices.shard_batch((frames, views), mesh)
+    return _run_folds(model, backbones, model.cut(frames / 255, stride, views))
 
-    The frozen part runs once, unless each fold has its own statistics in it.
-    """
-    frames, views, keys = devices.shard_batch((frames, views, keys), mesh)
-    patches = model.cut(frames / 255, stride, views, keys)
+
+def _run_folds(model: BranchModel, backbones: Backbones, patches: PatchGrid) -> Features:
+    """The frozen part runs once, unless each fold has its own statistics in it."""
     shares_frozen_pass = not model.has_frozen_variables(backbones.by_fold)
     shared_result = model.run_frozen(backbones.shared, patches) if shares_frozen_pass else None
 
     def of_fold(fold_variables: Variables) -> Features:
         x = shared_result or model.run_frozen(backbones.shared.merged(fold_variables), patches)
-        return model.run_trained(fold_variables, x, len(frames))
+        return model.run_trained(fold_variables, x, len(patches))
 
     return map_folds(of_fold, backbones.by_fold, model)
 
 
-def _extract_views(
+def _run_one_fold(model: BranchModel, backbone: Backbones, patches: PatchGrid) -> Features:
+    return jax.tree.map(lambda x: x[0], _run_folds(model, backbone, patches))
+
+
+def _cut_views(
     model: BranchModel,
     stride: int,
-    backbone: Backbones,
     frames: UInt8[Array, "image height width 3"],
     views: Int[Array, " image"],
     seeds: UInt32[Array, " image"],
     key: PRNGKeyArray | None,
-) -> Features:
+) -> PatchGrid:
     def key_for(key: PRNGKeyArray, seed: Array, view: Array) -> PRNGKeyArray:
         return jax.random.fold_in(jax.random.fold_in(key, seed), view)
 
     keys = None if key is None else jax.vmap(key_for, in_axes=(None, 0, 0))(key, seeds, views)
-    features = extract_folds(model, stride, backbone, frames, views, keys, devices.mesh())
-    return jax.tree.map(lambda x: x[0], features)
+    frames, views, keys = devices.shard_batch((frames, views, keys), devices.mesh())
+    return model.cut(frames / 255, stride, views, keys)
 
 
 def image_seeds(digests: np.ndarray) -> UInt32[np.ndarray, " image"]:
@@ -108,13 +111,18 @@ class Extractor:
         return Backbones(to_devices(self.backbone.shared, self.model.dtype), devices.replicate(self.backbone.by_fold))
 
     @cached_property
-    def _jitted(self) -> Any:
-        return jax.jit(_extract_views, static_argnames=("model", "stride"), out_shardings=devices.replicated())
+    def _cut(self) -> Any:
+        """A program of its own, so that plain and recoloured views share the backbone's, which is slow to compile."""
+        return jax.jit(_cut_views, static_argnames=("model", "stride"), out_shardings=devices.divided())
 
-    def _arguments(self, frames: Any, batch: Pairs) -> tuple:
+    @cached_property
+    def _run(self) -> Any:
+        return jax.jit(_run_one_fold, static_argnames="model", out_shardings=devices.replicated())
+
+    def _to_cut(self, frames: Any, batch: Pairs) -> tuple:
         images, views = batch.T
         key = self.key if (views >= ORIENTATIONS).any() else None
-        return self.model, self.stride, self._on_devices, frames, views, image_seeds(self.digests[images]), key
+        return self.model, self.stride, frames, views, image_seeds(self.digests[images]), key
 
     def batches(self, rows: Pairs) -> Iterator[Features]:
         size = self.batch_size
@@ -123,7 +131,8 @@ class Extractor:
             if self.frames is None:
                 raise ImagesNeeded
             batch = padded(rows[start : start + size], size)
-            return start, self._jitted(*self._arguments(self.frames.take(batch[:, 0]), batch))
+            patches = self._cut(*self._to_cut(self.frames.take(batch[:, 0]), batch))
+            return start, self._run(self.model, self._on_devices, patches)
 
         for start, features in one_behind(map(launch, range(0, len(rows), size))):
             yield jax.tree.map(itemgetter(slice(len(rows) - start)), jax.device_get(features))
@@ -137,7 +146,9 @@ class Extractor:
         shape = self.batch_size, *branch.frame[::-1], 3
         frames = jax.ShapeDtypeStruct(shape, np.uint8, sharding=devices.replicated())
         batch = np.tile([0, ORIENTATIONS * recoloured], (self.batch_size, 1))
-        program = self._jitted.lower(*self._arguments(frames, batch)).as_text()
+        cut = self._cut.lower(*self._to_cut(frames, batch))
+        patches = jax.ShapeDtypeStruct(cut.out_info.shape, cut.out_info.dtype, sharding=devices.divided())
+        program = cut.as_text() + self._run.lower(self.model, self._on_devices, patches).as_text()
         seed = jax.random.key_data(self.key) if recoloured else 0
         return key_of(program, self._weights_key, branch.keep_aspect, seed)
 

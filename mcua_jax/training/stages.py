@@ -55,7 +55,7 @@ def train_branch(job: Job, initial: Variables, failures: dict[str, str]) -> list
     _forget_changed_samplers(job)
     unfinished = [fold for fold in job.folds if not fold_logits_file(job.run, job.name, fold).exists()]
     for data in training_sets(job, backbones, unfinished, votes=True):
-        log.info(f"{job.name}: members of fold {data.fold}")
+        log.info(f"{job.name}: members of {job.config.model_name(data.fold)}")
         members = fit_members(data, backbones.head(job.folds.index(data.fold)))
         logits = _draw_and_score(data, members, deciding, job.run, votes=True)
         for sampler in (name for name in others if name not in failures):
@@ -75,7 +75,7 @@ def sample_branch(job: Job, sampler: str, into: Run) -> list[Logits]:
     backbones = storage.restore_backbones(job.run, job.model)
     by_fold = []
     for data in training_sets(job, backbones, job.folds, votes=False):
-        log.info(f"{job.name}: {sampler} for fold {data.fold}")
+        log.info(f"{job.name}: {sampler} for {job.config.model_name(data.fold)}")
         members = storage.restore_members(job.run, job.model, data.fold, samplers=())
         by_fold.append(_draw_and_score(data, members, sampler, into))
     return by_fold

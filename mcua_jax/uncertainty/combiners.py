@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ from mcua_jax.registry import Registry
 from mcua_jax.uncertainty.scores import FeatureScore, LogitScore, MemberScore, Score, to_probabilities
 
 Distances = Callable[[FeatureScore], Float[np.ndarray, "image member"]]
+_CHUNK = 1024
 _STACKING_ITERATIONS = 100
 _SHARPNESS = 12  # a member's earned weight halves for each 0.058 of log loss
 _SMOOTHING = 0.01  # so that one confident error cannot undo a member
@@ -35,7 +36,7 @@ class Members:
         logits = np.asarray(logits)
         if np.ndim(logits) != 4 or not np.isfinite(logits).all():
             raise ValueError("logits must be finite, with the axes [image, member, sample, class]")
-        return cls(to_probabilities(logits), logits, distances)
+        return cls(_in_chunks(to_probabilities, logits), logits, distances)
 
     @cached_property
     def means(self) -> Float[np.ndarray, "image member class"]:
@@ -43,17 +44,27 @@ class Members:
 
     def uncertainty(self, score: Score) -> Float[np.ndarray, "image member"]:
         if score not in self._scored:
-            self._scored[score] = _checked(self._score(score), self.samples.shape[:2])
+            self._scored[score] = self._score(score)
         return self._scored[score]
 
     def _score(self, score: Score) -> Float[np.ndarray, "image member"]:
         if isinstance(score, FeatureScore) and self.distances is not None:
-            return self.distances(score)
+            return _checked(self.distances(score), self.samples.shape[:2])
         if isinstance(score, LogitScore) and self.logits is not None:
-            return score.of_logits(self.logits.astype(np.float64))
+            return _in_chunks(lambda x: _checked(score.of_logits(x.astype(np.float64)), x.shape[:2]), self.logits)
         if isinstance(score, MemberScore):
             raise Unscorable("The score reads logits or features, and these members were made without them.")
-        return score(self.samples)
+        return _in_chunks(lambda samples: _checked(score(samples), samples.shape[:2]), self.samples)
+
+
+def _in_chunks(function: Callable[..., np.ndarray], *by_image: np.ndarray) -> np.ndarray:
+    """Applies it to a few images at a time, so that its intermediate arrays do not grow with the set."""
+    first = function(*(array[:_CHUNK] for array in by_image))
+    result = np.empty((len(by_image[0]), *first.shape[1:]), first.dtype)
+    result[:_CHUNK] = first
+    for start in range(_CHUNK, len(result), _CHUNK):
+        result[start : start + _CHUNK] = function(*(array[start : start + _CHUNK] for array in by_image))
+    return result
 
 
 def _checked(uncertainty: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -105,9 +116,17 @@ def as_one(members: Members, score: Score, weights: Float[np.ndarray, "#image me
     if isinstance(score, MemberScore):
         uncertainty = (member_weights * members.uncertainty(score)).sum(axis=1)
     else:
-        mixture = np.einsum("im,imsc->isc", member_weights, members.samples)
-        uncertainty = _checked(score(mixture), mixture.shape[:1])
+        uncertainty = _in_chunks(partial(_score_mixture, score), member_weights, members.samples)
     return Ballot(member_weights, np.broadcast_to(uncertainty[:, None], member_weights.shape))
+
+
+def _score_mixture(
+    score: Callable[[np.ndarray], np.ndarray],
+    weights: Float[np.ndarray, "image member"],
+    samples: Float[np.ndarray, "image member sample class"],
+) -> Float[np.ndarray, " image"]:
+    mixture = np.einsum("im,imsc->isc", weights, samples)
+    return _checked(score(mixture), mixture.shape[:1])
 
 
 @COMBINERS.register("hard_gate")

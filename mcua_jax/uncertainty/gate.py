@@ -87,17 +87,28 @@ class Votes:
         return Decisions(self, threshold, np.broadcast_to(quality, images), answered, probabilities, voting)
 
     @cached_property
-    def _unanimous_classes(self) -> Int[np.ndarray, " image"] | None:
-        """The class at every threshold, if one model's members all vote together."""
-        together = self.means.shape[1] == 1 and (self.member_uncertainty == self.uncertainty[:, None, None]).all()
-        return self.all_voting.argmax(axis=1) if together else None
+    def _by_voters(self) -> tuple[Float[np.ndarray, "member image"], Int[np.ndarray, "member image"]]:
+        """The first model's uncertainties in rising order, and the class once each member has joined the vote."""
+        order = np.argsort(self.member_uncertainty[:, 0], axis=1, kind="stable")
+        images = np.arange(len(order))[:, None]
+        weighted = self.member_weights[images, 0, order, None] * self.means[images, 0, order]
+        classes = weighted.cumsum(axis=1).argmax(axis=2)
+        return self.member_uncertainty[images, 0, order].T.copy(), classes.T.copy()
 
     def answers(self, threshold: float) -> tuple[Bool[np.ndarray, " image"], Int[np.ndarray, " image"]]:
         """Which images are answered, and with what class. Quicker than `decide` over many thresholds."""
-        if self._unanimous_classes is not None:
-            return self.uncertainty < threshold, self._unanimous_classes
-        decisions = self.decide(threshold)
-        return decisions.answered, decisions.classes
+        if self.means.shape[1] > 1:
+            decisions = self.decide(threshold)
+            return decisions.answered, decisions.classes
+        uncertainty, classes = self._by_voters
+        if self._vote_as_one:
+            return uncertainty[0] < threshold, classes[-1]
+        voters = (uncertainty < threshold).sum(axis=0)
+        return voters > 0, classes[voters - 1, np.arange(len(voters))]
+
+    @cached_property
+    def _vote_as_one(self) -> bool:
+        return not np.ptp(self.member_uncertainty, axis=2).any()
 
 
 @dataclass(frozen=True)
