@@ -1,6 +1,6 @@
 """Trains on half of a cohort's patients, and shows how the run's threshold does on the other half.
 
-    python benchmarks/new_patients.py MANIFEST --out=FOLDER [--config=best] [--group=CLASS]
+    python benchmarks/new_patients.py MANIFEST --out=FOLDER [--config=best] [--set=FIELD=VALUE ...] [--group=CLASS]
 
 A run with a final model is shown beside its own fold models. With `--group`, thresholds are also certified.
 """
@@ -55,7 +55,8 @@ def certified(run: Run, new: Dataset, group: str) -> str:
     rows = []
     for bound in BOUNDS:
         found = mcua_jax.calibrate(run.folder, new, groups={group: [group]}, **bound)
-        outcome = "Certified" if found.threshold is not None else f"More patients needed: {found.more_patients}"
+        needed = f"About {found.more_patients} more patients needed" if found.more_patients else "Out of reach"
+        outcome = needed if found.threshold is None else "Certified"
         shares = found.error, found.miss_rates.get(group), found.referred
         rows.append([", ".join(f"`--{name}={x}`" for name, x in bound.items()), outcome, *map(percent, shares)])
     return table("Certified thresholds", ("Bound", "Result", "Error", "Missed", "Referred"), rows)
@@ -67,9 +68,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/new_patients"))
     parser.add_argument("--config", default="best")
     parser.add_argument("--group", help="the class that must not be missed")
+    parser.add_argument("--set", action="append", default=[], metavar="FIELD=VALUE", help="changes the config")
     options = parser.parse_args(arguments)
+    config = mcua_jax.load_config(options.config, dict(change.split("=", 1) for change in options.set))
     old, new = halves(open_source(options.manifest))
-    mcua_jax.train(options.config, old, options.out)
+    mcua_jax.train(config, old, options.out)
     run = Run.open(options.out)
     print(carried_over(run, new), flush=True)
     if options.group:

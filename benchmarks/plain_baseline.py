@@ -37,10 +37,10 @@ def whole_image_features(sources: Sequence, image_size: Size) -> np.ndarray:
 
 
 def score_plainly(scored: ScoredSet, features: np.ndarray) -> ScoredSet:
-    """The set with the baseline's logits, from a model for each of the run's folds. `features` are of its images."""
+    """The set with the baseline's logits, from a model for each of the run's. `features` are of its images."""
     images = scored.run.images()
     by_fold = []
-    for fold in range(scored.run.config.folds):
+    for fold in range(scored.run.config.model_count):
         training = ~np.isin(images.folds, (fold, TEST))
         classifier = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced", max_iter=1000))
         classifier.fit(features[training].astype(np.float64), images.labels[training])
@@ -54,4 +54,5 @@ def score_plainly(scored: ScoredSet, features: np.ndarray) -> ScoredSet:
     held_out = replace(scored.held_out or scored, logits=Logits({RULE.sampler: held_out_logits}, {}))
     if scored.held_out is None:
         return held_out
-    return replace(scored, logits=Logits({RULE.sampler: logits[images.folds == TEST]}, {}), held_out=held_out)
+    test_logits = logits[images.folds == TEST][:, scored.run.config.deciding_models]
+    return replace(scored, logits=Logits({RULE.sampler: test_logits}, {}), held_out=held_out)

@@ -5,7 +5,8 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import TINY_FLAGS, read_csv, write_images, write_manifest
+from flax import nnx
+from helpers import TINY_FLAGS, read_csv, tiny, write_images, write_manifest
 from PIL import Image
 
 import mcua_jax
@@ -14,8 +15,15 @@ from mcua_jax import UserError
 from mcua_jax.cli.commands import COMMANDS
 from mcua_jax.cli.main import main
 from mcua_jax.data import synthetic
+from mcua_jax.models import BACKBONES, Architecture
+from mcua_jax.models.graph import Variables
+from mcua_jax.models.layers import Block
 from mcua_jax.pipelines.classifier import Classifier
+from mcua_jax.pipelines.ensemble import TrainedBranch
+from mcua_jax.pipelines.occlusion import NO_CELL, Occluder, cell_numbers
 from mcua_jax.run import Run
+from mcua_jax.training.finetune import for_each_fold
+from mcua_jax.training.storage import Backbones
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -190,3 +198,18 @@ def test_hiding_the_evidence_hurts_more_than_hiding_random_regions(demo):
         [probabilities(classifier, synthetic.draw(1, seed), rng) for seed in range(600, 606)]
     )
     assert (guided < random).all() and np.mean(random - guided) > 0.1
+
+
+def test_a_backbone_whose_output_is_no_map_still_shows_its_evidence(registries):
+    def blocks(spec, patch, rngs):
+        return [Block(nnx.Conv(3, 4, (1, 1), rngs=rngs), lambda x: x.mean(axis=(1, 2)))]
+
+    BACKBONES["flat"] = Architecture(blocks)
+    model = mcua_jax.init(tiny(branches__architecture="flat"), classes=3, image_size=(96, 64))
+    branch, params = model.branches["tiny"], model.params["tiny"]["backbone"]
+    backbones = Backbones(Variables({}, {}), for_each_fold(Variables(params, {}), 1))
+    frame = np.asarray(synthetic.draw(1, 0))
+    occluder = Occluder(TrainedBranch(branch, backbones, [None]), frame, cell_numbers(branch, (96, 64), (2, 3)), 2)
+    _, cells = occluder.cut(32)
+    plain, hidden = occluder.features(occluder.plain_outputs[0], cells, np.array([NO_CELL, 3]), 0).pooled
+    assert (plain != hidden).any(axis=1).tolist() == [False, False, True, False, False, False]

@@ -169,12 +169,13 @@ def test_a_released_run_takes_a_new_sampler_and_keeps_the_rest(released, tmp_pat
     assert run.calibration_file.exists() and run.familiarity_file.exists()
 
 
-def test_the_command_that_began_a_released_run_keeps_the_folds_of_its_seed(released, tmp_path):
+def test_the_command_that_began_a_released_run_keeps_its_folds_and_adds_no_final_model(released, tmp_path):
     stored = json.loads((released / "stopped_in_members/config.json").read_text())
     stored["config"]["seed"] = 7
     (tmp_path / "config.json").write_text(json.dumps(stored))
-    command = mcua_jax.load_config(tmp_path / "config.json", {"fold_seed": 0})
-    assert continuing(earlier_run(tmp_path, command), command).fold_seed == 7
+    command = mcua_jax.load_config(tmp_path / "config.json", {"fold_seed": 0, "final_model": True})
+    continued = continuing(earlier_run(tmp_path, command), command)
+    assert (continued.fold_seed, continued.final_model) == (7, False)
 
 
 def test_a_checkpoint_of_another_network_is_named(released):

@@ -263,7 +263,7 @@ def test_a_job_array_runs_at_once(manifest, tmp_path):
     environment = os.environ | {"MCUA_CACHE_GB": "1"}
     jobs = [mcua(*flags, f"--workdir={tmp_path}/array", f"--fold={fold}", env=environment) for fold in range(3)]
     outputs = [job.communicate()[0] for job in jobs]
-    assert all(f"Fold {fold} is trained" in output for fold, output in enumerate(outputs)), outputs
+    assert all(f"--fold={fold} is trained" in output for fold, output in enumerate(outputs)), outputs
     for name in ("array", "whole"):
         train(tiny(branches__trained_blocks=0), manifest, tmp_path / name)
     np.testing.assert_array_equal(held_out_logits(tmp_path / "array"), held_out_logits(tmp_path / "whole"))

@@ -38,7 +38,7 @@ def train(call: Invocation) -> int:
                 f"Warning: {cause}\nThe run has no {name}. Once it is mended, `mcua sample` adds it.", file=sys.stderr
             )
     elif options["fold"] is not None:
-        print(f"Fold {options['fold']} is trained. When all are, the same command without --fold finishes the run.")
+        print(f"--fold={options['fold']} is trained. When all are, the same command without --fold finishes the run.")
     return 0
 
 

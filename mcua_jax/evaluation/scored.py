@@ -31,7 +31,8 @@ def distances_of_new(logits: Logits, distances: FeatureDistances, folds: Sequenc
 def members_of(logits: Logits, sampler: str, distances: Sequence[Distances]) -> list[Members]:
     """One entry for each fold model."""
     if sampler != PATCH_VOTE:
-        return list(map(Members.from_logits, logits.members[sampler].swapaxes(0, 1), distances))
+        by_model = zip(logits.members[sampler].swapaxes(0, 1), distances, strict=True)
+        return [Members.from_logits(*model) for model in by_model]
     by_branch = [to_probabilities(patches).mean(axis=2) for patches in logits.patches.values()]
     return [Members(model[:, :, None]) for model in np.stack(by_branch, axis=2).swapaxes(0, 1)]
 

@@ -75,7 +75,7 @@ class StoredPolicy:
         """The numbers come last, since their checksum marks the whole as up to date."""
         folder, screen = self.run.folder / _FOLDER, self.screen
         remove_partial(folder)
-        for name, array in ({name: getattr(self.votes, name) for name in _VOTES} | {"labels": self.labels}).items():
+        for name, array in self._arrays().items():
             with replacing(folder / f"{name}.npy") as scratch:
                 np.save(scratch, array)
         stored = {
@@ -90,13 +90,16 @@ class StoredPolicy:
         }
         write_json(folder / "policy.json", stored | {"checksum": self._checksum(stored)})
 
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {name: getattr(self.votes, name) for name in _VOTES} | {"labels": self.labels}
+
     def _checksum(self, stored: dict[str, Any]) -> str:
-        """Of the numbers, the combiner's record, and all that they are derived from."""
+        """Of the numbers, the arrays, and all that they are derived from."""
         run = self.run
-        record = [zlib.crc32(np.ascontiguousarray(array).data) for array in (self.votes.means, self.labels)]
+        arrays = [zlib.crc32(np.ascontiguousarray(array).data) for array in self._arrays().values()]
         files = map(ledger.identity_of, (run.logits_file(CROSS_VALIDATION), run.images_file, run.familiarity_file))
         gate = to_dict(run.config)["gate"], gate_digests(run.config)
-        return ledger.digest([stored, record, *files, gate, package_version()])
+        return ledger.digest([stored, arrays, *files, gate, package_version()])
 
     def at(self, threshold: float | None) -> Policy:
         """Another threshold than the fitted one chooses other voters, and so needs a temperature of its own."""

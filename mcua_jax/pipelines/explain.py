@@ -125,7 +125,7 @@ def explain_picture(classifier: Classifier, picture: Image.Image) -> Explanation
         member_uncertainty=decisions.votes.member_uncertainty[0].T,
         voting=decisions.voting[0].T,
         threshold=classifier.policy.threshold,
-        feature_maps=feature_maps(first.trained.model, first.frame, first.plain_outputs[0]),
+        feature_maps=feature_maps(first.trained.model, first.frame, first.plain_outputs[0][1:]),
         shows_tokens=reads_tokens(first.trained.model),
         folds=classifier.folds,
         is_new=classifier.folds == run.config.deciding_models,
@@ -149,7 +149,9 @@ def _dense_patch_logits(occluder: Occluder, stride: int) -> Float[np.ndarray, "p
         groups = (
             padded(np.arange(start, min(start + size, len(patches))), size) for start in range(0, len(patches), size)
         )
-        parts = [occluder.features(occluder.outputs(patches[rows], place), cells[rows], nothing) for rows in groups]
+        parts = [
+            occluder.features(occluder.outputs(patches[rows], place), cells[rows], nothing, place) for rows in groups
+        ]
         return devices.replicate(np.concatenate([np.asarray(part.pooled)[0] for part in parts])[: len(patches)])
 
     by_backbone = itertools.cycle(map(pooled, range(len(occluder.backbones))))

@@ -56,8 +56,8 @@ class Occluder:
         count = 1 if self.trained.model.backbone.module.is_frozen else len(self.trained.folds)
         return [self.trained.backbones.of_fold(place) for place in range(count)]
 
-    def outputs(self, patches: Float[Array, "patch side side 3"], place: int = 0) -> list[Array]:
-        """Every block's, in the model at this place."""
+    def outputs(self, patches: Float[Array, "patch side side 3"], place: int) -> list[Array]:
+        """The first block's input and then every block's output, in the backbone at this place."""
         run = jax.jit(_block_outputs, static_argnames="model", out_shardings=devices.replicated())
         return run(self.trained.model, self.backbones[place], patches)
 
@@ -76,10 +76,10 @@ class Occluder:
         patches, cells = self.cut(self.trained.model.branch.context_stride, view)
         return [self.outputs(patches, place) for place in range(len(self.backbones))], cells
 
-    def features(self, outputs: list[Array], cells: Array, hidden: Int[np.ndarray, " row"]) -> Features:
+    def features(self, outputs: list[Array], cells: Array, hidden: Int[np.ndarray, " row"], place: int) -> Features:
         """A row for each of the `hidden` cells."""
         run = jax.jit(_features_without, static_argnames="model", out_shardings=devices.replicated())
-        return run(self.trained.model, self.backbones[0], outputs, cells, hidden)
+        return run(self.trained.model, self.backbones[place], outputs, cells, hidden)
 
     def logits(self, hidden: Int[np.ndarray, " row"], views: int) -> Logits:
         """Of every model, with a row for each of the `hidden` cells."""
@@ -89,7 +89,9 @@ class Occluder:
         for start in range(0, len(hidden), self.size):
             batch = padded(hidden[start : start + self.size], self.size)
             by_backbone = [
-                jax.tree.map(_joined, *(self.features(outputs[place], cells, batch) for outputs, cells in by_view))
+                jax.tree.map(
+                    _joined, *(self.features(outputs[place], cells, batch, place) for outputs, cells in by_view)
+                )
                 for place in range(len(self.backbones))
             ]
             by_model = []
@@ -115,7 +117,7 @@ def _block_outputs(model: BranchModel, variables: Variables, patches: Float[Arra
     outputs = [backbone.normalise(patches).maps]
     for block in backbone.blocks:
         outputs.append(call_with_key(block, outputs[-1], None))
-    return outputs[1:]
+    return outputs
 
 
 def _features_without(
@@ -127,13 +129,22 @@ def _features_without(
 ) -> Features:
     backbone = model.backbone.bind(variables)
 
-    def without(cell: Int[Array, ""]) -> Features:
-        blocks, last = backbone.blocks, len(backbone.blocks) - 1
-        kept = {number: _left_out(blocks[number], outputs[number], cells == cell) for number in {*backbone.taps, last}}
-        pooled = tuple(blocks[number].pool(kept[number]) for number in backbone.taps)
-        return model.as_features(Activations(kept[last], pooled), images=1)
+    blocks, last = backbone.blocks, len(backbone.blocks) - 1
+    inputs, *by_block = outputs
 
-    return jax.tree.map(lambda rows: rows[:, 0], jax.lax.map(without, hidden))
+    def from_maps(cell: Int[Array, ""]) -> Activations:
+        kept = {number: _left_out(blocks[number], by_block[number], cells == cell) for number in {*backbone.taps, last}}
+        return Activations(kept[last], tuple(blocks[number].pool(kept[number]) for number in backbone.taps))
+
+    def from_pixels(cell: Int[Array, ""]) -> Activations:
+        painted = jnp.where((cells == cell)[..., None], inputs.mean((0, 1, 2)), inputs)
+        return backbone.run_trained(backbone.run_frozen(Activations(painted)))
+
+    # An output without rows and columns has no region to leave out, so that backbone runs again for each cell.
+    has_maps = all(min(blocks[number].as_maps(by_block[number]).shape[1:3]) > 1 for number in backbone.taps)
+    without = from_maps if has_maps else from_pixels
+    features = jax.lax.map(lambda cell: model.as_features(without(cell), images=1), hidden)
+    return jax.tree.map(lambda rows: rows[:, 0], features)
 
 
 def _left_out(block: Block, output: Array, is_hidden: Array) -> Array:

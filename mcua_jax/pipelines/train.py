@@ -92,6 +92,8 @@ def train(
             stack.enter_context(locked(folder, _folds_to_train(config, fold)))
         devices.wait_for_hosts()
         earlier = earlier_run(folder, config)
+        if earlier and config.final_model and not earlier.config.final_model:
+            log.info(f"{folder} began before there were final models, and goes on without one.")
         config = continuing(earlier, config) if earlier else config
         folds = _folds_to_train(config, fold)
         finished = earlier is not None and earlier.is_finished

@@ -47,7 +47,7 @@ def _finetuned(job: Job, shared: Variables, initial: Variables) -> Variables:
     entries = _entries(job, shared, plan_for) if len(found) < len(job.folds) else {}
     for fold in sorted(paths.keys() - found.keys()):
         if (stored := _read(entries.get(fold), initial)) is not None:
-            log.info(f"{job.name}: the backbone of fold {fold} comes from the cache")
+            log.info(f"{job.name}: the backbone of {job.config.model_name(fold)} comes from the cache")
             found[fold] = stored
 
     if missing := [fold for fold in job.folds if fold not in found]:
@@ -90,7 +90,7 @@ def _entries(job: Job, shared: Variables, plan_for: Callable[[Sequence[int]], Pl
     if not devices.is_writer():
         return {}
     description = f"{branch.architecture} ({branch.weights}) fine-tuned on {job.run.data.name}"
-    return {fold: Entry(f"{key}-{fold}", f"{description}, fold {fold}") for fold in job.folds}
+    return {fold: Entry(f"{key}-{fold}", f"{description}, {config.model_name(fold)}") for fold in job.folds}
 
 
 def _read(entry: Entry | None, like: Variables) -> Variables | None:

@@ -74,12 +74,15 @@ def _checked(uncertainty: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return uncertainty
 
 
-@dataclass(frozen=True, eq=False)
-class Record:
+class Record(NamedTuple):
     """How the members did on held-out images other than those being scored."""
 
     means: Float[np.ndarray, "image member class"]
     labels: Int[np.ndarray, " image"]
+
+    def __hash__(self) -> int:
+        """By identity, so that what is learnt from a record can be cached."""
+        return id(self)
 
 
 class Ballot(NamedTuple):
