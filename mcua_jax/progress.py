@@ -6,12 +6,10 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
-T = TypeVar("T")
-U = TypeVar("U")
 log = logging.getLogger("mcua_jax")
 
 
@@ -24,11 +22,11 @@ def bar(title: str, total: int | None, done: int = 0, **options: Any) -> tqdm:
     )
 
 
-def progress(items: Iterable[T], title: str, total: int, done: int = 0) -> Iterable[T]:
+def progress[T](items: Iterable[T], title: str, total: int, done: int = 0) -> Iterable[T]:
     return bar(title, total, done, iterable=items)
 
 
-def one_behind(started: Iterable[T]) -> Iterator[T]:
+def one_behind[T](started: Iterable[T]) -> Iterator[T]:
     """Hands out each item after the next has been started, so that the device works while the host does."""
     pending: list[T] = []
     for item in started:
@@ -37,7 +35,7 @@ def one_behind(started: Iterable[T]) -> Iterator[T]:
     yield from pending
 
 
-def read_ahead(read: Callable[[T], U], items: Iterable[T], depth: int = 0) -> Iterator[U]:
+def read_ahead[T, U](read: Callable[[T], U], items: Iterable[T], depth: int = 0) -> Iterator[U]:
     """Maps in threads, in order, holding only a few results that the consumer has not taken yet."""
     workers = min(os.cpu_count() or 1, 16)
     pending: deque[Future[U]] = deque()

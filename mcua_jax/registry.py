@@ -5,11 +5,10 @@ import linecache
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from mcua_jax.errors import UserError
 
-T = TypeVar("T")
 _PACKAGE = Path(__file__).parent
 
 
@@ -25,7 +24,7 @@ PLUGINS: dict[tuple[str, str], Plugin] = {}  # by kind and name
 _BUILT_IN: dict[tuple[str, str], object] = {}
 
 
-class Registry(dict[str, T]):
+class Registry[T](dict[str, T]):
     """A dictionary that fills through a decorator and explains a missing name.
 
     `on_change` is called when a name comes to stand for another part, as when a notebook's cell runs again.

@@ -170,7 +170,6 @@ def test_an_accelerator_convolves_as_the_cpu_does(shape, side, stride, monkeypat
         np.testing.assert_allclose(on_gpu, on_cpu, atol=1e-5 * np.abs(on_cpu).max())
 
 
-@pytest.mark.skipif(jax.__version_info__ < hardware.HOPPER_JAX, reason="the kernels need a later JAX")
 def test_the_kernels_lower_for_an_h100_when_mapped_over_folds(monkeypatch):
     monkeypatch.setattr(hardware, "is_one_hopper", lambda: True)
     monkeypatch.setattr(fused, "_FUSED_GRADIENT_PIXELS", 0)

@@ -5,7 +5,7 @@ import importlib.metadata
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import requests
 import urllib3
@@ -13,7 +13,6 @@ import urllib3
 from mcua_jax.errors import UserError
 from mcua_jax.progress import bar, log
 
-T = TypeVar("T")
 WAITS = (1, 2, 4, 8, 15, 30)  # seconds, after each failure in a row that brought no new bytes
 TIMEOUT = 60
 _LONGEST_WAIT = 300
@@ -122,7 +121,7 @@ def _receive(url: str, part: Path) -> bool:
     return start > 0
 
 
-def _retrying(attempt: Callable[[], T], received: Callable[[], int] = lambda: 0) -> T:
+def _retrying[T](attempt: Callable[[], T], received: Callable[[], int] = lambda: 0) -> T:
     """Repeats after a failure that may pass. One that got further than any before it starts the count again."""
     waits, furthest = iter(WAITS), received()
     while True:

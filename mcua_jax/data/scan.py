@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
 import numpy as np
 from jaxtyping import Float
@@ -25,7 +25,6 @@ from mcua_jax.errors import UnreadableImage, UserError, WholeSlide, first_few
 from mcua_jax.progress import log, progress, read_ahead
 from mcua_jax.tiling import Size
 
-T = TypeVar("T")
 Framing = tuple[Size, bool]
 _Facts = tuple[str, np.ndarray, np.ndarray, bytes]  # a digest, a sketch, measures and a thumbnail
 _THUMBNAIL = (256, 256)
@@ -159,7 +158,7 @@ def thumbnail_of(picture: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def read_all(examples: Sequence[Example], read: Callable[[Example], T], title: str) -> Iterator[T]:
+def read_all[T](examples: Sequence[Example], read: Callable[[Example], T], title: str) -> Iterator[T]:
     """Yields each result, and ends with one error that names every unreadable file."""
 
     def attempt(example: Example) -> T | UnreadableImage:

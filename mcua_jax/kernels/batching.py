@@ -1,7 +1,7 @@
 """How much work goes into one call: how many images, and how the folds run beside each other."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from flax import nnx
@@ -10,7 +10,6 @@ from mcua_jax import devices
 from mcua_jax.kernels.hopper.tilings import GROUP
 from mcua_jax.models.branch import BranchModel
 
-T = TypeVar("T")
 _PATCHES_PER_CPU, _PATCHES_PER_ACCELERATOR = 6, 192  # of 224x224
 _MOST_IMAGES = 32
 _PLANES_CHANNELS = 64
@@ -32,7 +31,7 @@ def inference_batch_size(model: BranchModel, stride: int, folds: int = 1) -> int
     return images * jax.device_count()
 
 
-def map_folds(function: Callable[[Any], T], stacked: Any, model: BranchModel) -> T:
+def map_folds[T](function: Callable[[Any], T], stacked: Any, model: BranchModel) -> T:
     """Maps a function of the model's backbone over a leading fold axis.
 
     An accelerator gains from running the folds side by side. A CPU's batched kernels are slower than a loop.

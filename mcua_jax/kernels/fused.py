@@ -69,7 +69,7 @@ def _plain_with_sums(x: LazyMaps, kernel: Kernel, stride: int) -> tuple[Maps, Su
 
 
 def _hopper_for(x: LazyMaps, kernel: Kernel, stride: int) -> ModuleType | None:
-    """The GPU kernels, if they take this layer. Importing them is slow, and needs a recent JAX."""
+    """The GPU kernels, if they take this layer. Importing them is slow."""
     if not (x.maps.dtype == jnp.bfloat16 and hardware.is_one_hopper() and tilings.fits(x.maps, kernel, stride)):
         return None
     from mcua_jax.kernels.hopper import operations

@@ -9,7 +9,7 @@ import numpy as np
 
 from mcua_jax import devices
 
-HOPPER_JAX = 0, 11, 2  # the release that the GPU kernels ran with
+_HOPPER_JAX = 0, 11  # the only series with which the kernels have run on a GPU, and their interface is experimental
 
 
 @functools.cache
@@ -31,7 +31,7 @@ def has_fast_bfloat16() -> bool:
 
 def is_one_hopper() -> bool:
     """Whether the kernels in `hopper/` can run. The compiler cannot divide them among devices."""
-    return _compute_capability() == "9.0" and jax.device_count() == 1 and jax.__version_info__ >= HOPPER_JAX
+    return _compute_capability() == "9.0" and jax.device_count() == 1 and jax.__version_info__[:2] == _HOPPER_JAX
 
 
 def compute_dtype(precision: str) -> np.dtype:

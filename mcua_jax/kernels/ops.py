@@ -155,8 +155,7 @@ def max_pool(x: Maps) -> Maps:
 def attend(
     qkv: Float[Array, "batch token 3 head size"], expects_gradient: bool
 ) -> Float[Array, "batch token head size"]:
-    # Earlier releases cannot map the token counts below over folds.
-    if _has_cudnn_attention(qkv) and (not expects_gradient or jax.__version_info__ >= hardware.HOPPER_JAX):
+    if _has_cudnn_attention(qkv):
         # JAX refuses to differentiate cuDNN's attention over an odd count of tokens, so a masked one is added.
         tokens = qkv.shape[1]
         lengths = None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,6 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import PRNGKeyArray
 
-M = TypeVar("M", bound=nnx.Module)
 Tree = dict[Any, Any]  # nested dictionaries of arrays, keyed as the module's attributes are
 Filter = nnx.filterlib.Filter
 
@@ -72,7 +71,7 @@ def abstract_rngs() -> nnx.Rngs:
     return rngs
 
 
-def _with_arrays_as_data(module: M) -> M:
+def _with_arrays_as_data[M: nnx.Module](module: M) -> M:
     """Flax takes a plain array attribute for data, but under `eval_shape` it would take the tracer for a setting."""
     for _, layer in nnx.iter_modules(module):
         for name, value in list(vars(layer).items()):
@@ -82,7 +81,7 @@ def _with_arrays_as_data(module: M) -> M:
 
 
 @dataclass(frozen=True, eq=False)
-class Graph(Generic[M]):
+class Graph[M: nnx.Module]:
     """A module without its values, for use as a static argument. Equal graphs share compiled programs.
 
     `module` is abstract, as from `nnx.eval_shape`: it has settings and shapes, and takes no memory.

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -27,8 +27,6 @@ from mcua_jax.pipelines.ensemble import Ensemble
 from mcua_jax.progress import log, one_behind
 from mcua_jax.run import Logits, Run
 from mcua_jax.uncertainty.gate import Decisions
-
-T = TypeVar("T")
 
 
 class Prepared(NamedTuple):
@@ -93,7 +91,7 @@ class Classifier:
         )
         return self.policy.decide(models, signs)
 
-    def classify(self, items: Iterable[tuple[T, Prepared]]) -> Iterator[tuple[T, Prediction]]:
+    def classify[T](self, items: Iterable[tuple[T, Prepared]]) -> Iterator[tuple[T, Prediction]]:
         """Streams named pictures through the models, a batch at a time."""
 
         def started() -> Iterator[tuple[Sequence[T], Sequence[Prepared], Callable[[], Logits]]]:

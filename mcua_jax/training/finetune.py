@@ -8,7 +8,7 @@ The final model leaves out each share in turn, so its batches are as large as a 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +26,6 @@ from mcua_jax.models.losses import example_losses
 from mcua_jax.training.batches import DeviceRows, class_weights, shuffled, to_devices
 from mcua_jax.training.loop import Plan
 from mcua_jax.training.optimiser import TrainState, gradient_step, start_training, step_count
-
-T = TypeVar("T")
 
 
 class PatchBatch(NamedTuple):
@@ -187,5 +185,5 @@ def plan_finetuning(
     return Plan(first_state, advance, settings.steps, program)
 
 
-def for_each_fold(tree: T, folds: int) -> T:
+def for_each_fold[T](tree: T, folds: int) -> T:
     return jax.tree.map(lambda x: np.stack([x] * folds), tree)
