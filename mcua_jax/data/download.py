@@ -118,6 +118,7 @@ def _receive(url: str, part: Path) -> bool:
             # Some servers label a `.gz` file as compressed in transit, and decoding it would change its checksum.
             for chunk in response.raw.stream(2**16, decode_content=False):
                 shown.update(file.write(chunk))
+                file.flush()
     return start > 0
 
 

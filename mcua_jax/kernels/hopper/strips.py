@@ -41,7 +41,7 @@ def shared(*shape: int, run: int = 64) -> Any:
     run = math.gcd(shape[-1], run, 64)
     # Only tiled axes can be merged, so a strip's pixels get tiles of one.
     tile = (1, GROUP, run) if shape[-2] == GROUP else (GROUP, run)
-    transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(2 * run)
+    transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(2 * run)  # type: ignore[abstract]
     return plgpu.SMEM(shape, jnp.bfloat16, transforms=transforms)
 
 
