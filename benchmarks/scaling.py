@@ -2,7 +2,7 @@
 
     python benchmarks/scaling.py FOLDER [COUNT ...]
 
-It runs `demo` on generated tiles of 96x96, a hundred to a patient. They stay in FOLDER, since drawing them is slow.
+It runs `demo` on generated tiles of 96x96, a hundred to a patient. The tiles stay in FOLDER for the next call.
 """
 
 import multiprocessing
@@ -11,20 +11,29 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from commands import measure
+from PIL import Image
 
-from mcua_jax.data import synthetic
 from mcua_jax.files import write_csv
 
 COUNTS = 2000, 32_000, 300_000
 
 
+def tile(seed: int) -> Image.Image:
+    """Blots whose size tells the class. They are far quicker to draw than the demo's pictures."""
+    side = 12 + 6 * (seed % 3)
+    density = np.random.default_rng(seed).random((side, side, 1))
+    blots = (240, 200, 225) - density * (150, 160, 80)
+    return Image.fromarray(blots.astype(np.uint8)).resize((96, 96), Image.Resampling.BICUBIC)
+
+
 def manifest_row(folder: Path, seed: int) -> tuple[str, str, str]:
-    file = folder / f"{seed // 1000}/{seed}.png"
+    file = folder / f"{seed // 1000}/{seed}.jpg"
     if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
-        synthetic.draw(seed % 3, seed, (96, 96)).save(file, compress_level=1)
-    return str(file), synthetic.CLASSES[seed % 3], f"p{seed // 100}"
+        tile(seed).save(file, quality=90)
+    return str(file), f"class{seed % 3}", f"p{seed // 100}"
 
 
 if __name__ == "__main__":
