@@ -34,6 +34,11 @@ def is_one_hopper() -> bool:
     return _compute_capability() == "9.0" and jax.device_count() == 1 and jax.__version_info__[:2] == _HOPPER_JAX
 
 
+def light_compilation() -> dict[str, int]:
+    """Compiler options for a small program. On a CPU, optimising its random bits takes seconds and gains nothing."""
+    return {"xla_backend_optimization_level": 1} if devices.platform() == "cpu" else {}
+
+
 def compute_dtype(precision: str) -> np.dtype:
     """The type that the setting `precision` stands for here."""
     if precision == "auto":

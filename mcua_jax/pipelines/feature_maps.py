@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 from jaxtyping import Array, Float, UInt8
-from scipy import ndimage
+from scipy import linalg, ndimage
 
 from mcua_jax.models.branch import BranchModel
 from mcua_jax.models.vit import TokenBlock
@@ -60,7 +60,8 @@ def _principal_colours(grid: Float[np.ndarray, "row column channel"]) -> Float[n
     """The axes are those of the smoothed grid, so that they follow regions and not single odd tokens."""
     centred = grid - grid.mean(axis=(0, 1))
     smoothed = ndimage.gaussian_filter(centred, (0.7, 0.7, 0))
-    _, _, axes = np.linalg.svd(smoothed.reshape(-1, grid.shape[-1]), full_matrices=False)
-    components = smoothed @ axes[np.arange(3) % len(axes)].T
+    tokens = smoothed.reshape(-1, grid.shape[-1])
+    _, axes = linalg.eigh(tokens.T @ tokens, subset_by_index=(max(grid.shape[-1] - 3, 0), grid.shape[-1] - 1))
+    components = smoothed @ axes[:, ::-1][:, np.arange(3) % axes.shape[1]]
     low, high = np.quantile(components, [0.02, 0.98], axis=(0, 1))
     return ((components - low) / np.maximum(high - low, 1e-9)).clip(0, 1)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mcua_jax import devices
+from mcua_jax.kernels.hardware import light_compilation
 from mcua_jax.models.backbone import patch_logits
 from mcua_jax.models.branch import BranchModel, member_logits
 from mcua_jax.models.context import Draws, Features
@@ -33,7 +34,11 @@ def score_batch(
     The features list the images view by view. The logits stay on the device, so the host need not wait for them.
     """
     replicated = devices.replicated()
-    run_network = jax.jit(_member_logits, static_argnames=("graph", "views"), out_shardings=replicated)
+    is_small = not (model.keeps_planes or model.branch.reads_bags)
+    options = light_compilation() if is_small else None
+    run_network = jax.jit(
+        _member_logits, static_argnames=("graph", "views"), out_shardings=replicated, compiler_options=options
+    )
     join = jax.jit(_as_one_model, out_shardings=replicated)
     logits = Logits(members={}, patches={})
     for sampler in members.draws[0]:
