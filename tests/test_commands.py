@@ -210,6 +210,5 @@ def test_a_backbone_whose_output_is_no_map_still_shows_its_evidence(registries):
     backbones = Backbones(Variables({}, {}), for_each_fold(Variables(params, {}), 1))
     frame = np.asarray(synthetic.draw(1, 0))
     occluder = Occluder(TrainedBranch(branch, backbones, [None]), frame, cell_numbers(branch, (96, 64), (2, 3)), 2)
-    _, cells = occluder.cut(32)
-    plain, hidden = occluder.features(occluder.plain_outputs[0], cells, np.array([NO_CELL, 3]), 0).pooled
+    plain, hidden = occluder.features(occluder.backbones[0], occluder.plain_view, np.array([NO_CELL, 3])).pooled
     assert (plain != hidden).any(axis=1).tolist() == [False, False, True, False, False, False]

@@ -71,13 +71,20 @@ class TrainedBranch:
             features = voting_features = self.features(frames, views, branch.context_stride)
         if votes and branch.vote_stride != branch.context_stride:
             voting_features = self.features(frames, views, branch.vote_stride)
+        return self.score_features(features, views, voting_features if votes else None, means)
+
+    def score_features(
+        self, features: Sequence[Features], views: int, voting_features: Sequence[Features] | None, means: bool
+    ) -> list[Logits]:
+        """The same from each fold's features."""
         by_fold = []
         for fold, members in enumerate(self.folds):
-            by_fold.append(
-                score_batch(self.model, members, views, features[fold], voting_features[fold] if votes else None)
-            )
+            voting = None if voting_features is None else voting_features[fold]
+            logits = score_batch(self.model, members, views, features[fold], voting)
             if means:
-                by_fold[-1].features[branch.name] = features[fold].mean()[: len(frames), None]
+                by_view = features[fold].mean()
+                logits.features[self.model.branch.name] = by_view[: len(by_view) // views, None]
+            by_fold.append(logits)
         return by_fold
 
     @property

@@ -1,6 +1,5 @@
 """`mcua explain`."""
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -23,6 +22,7 @@ from mcua_jax.evaluation.explanation_figure import Explanation, draw_explanation
 from mcua_jax.evaluation.predictions import predictions
 from mcua_jax.files import PathLike, replacing
 from mcua_jax.models.backbone import patch_logits
+from mcua_jax.models.graph import Variables
 from mcua_jax.pipelines.classifier import Classifier, require_images
 from mcua_jax.pipelines.feature_maps import feature_maps, reads_tokens
 from mcua_jax.pipelines.occlusion import NO_CELL, Occluder, cell_numbers
@@ -125,7 +125,7 @@ def explain_picture(classifier: Classifier, picture: Image.Image) -> Explanation
         member_uncertainty=decisions.votes.member_uncertainty[0].T,
         voting=decisions.voting[0].T,
         threshold=classifier.policy.threshold,
-        feature_maps=feature_maps(first.trained.model, first.frame, first.plain_outputs[0][1:]),
+        feature_maps=feature_maps(first.trained.model, first.frame, list(first.plain_view.outputs.values())),
         shows_tokens=reads_tokens(first.trained.model),
         folds=classifier.folds,
         is_new=classifier.folds == run.config.deciding_models,
@@ -145,17 +145,16 @@ def _dense_patch_logits(occluder: Occluder, stride: int) -> Float[np.ndarray, "p
     patches, cells = jax.device_get(occluder.cut(stride))
     nothing = np.full(occluder.size, NO_CELL)
 
-    def pooled(place: int) -> Array:
-        groups = (
-            padded(np.arange(start, min(start + size, len(patches))), size) for start in range(0, len(patches), size)
-        )
-        parts = [
-            occluder.features(occluder.outputs(patches[rows], place), cells[rows], nothing, place) for rows in groups
-        ]
-        return devices.replicate(np.concatenate([np.asarray(part.pooled)[0] for part in parts])[: len(patches)])
+    def pooled(backbone: Variables) -> Array:
+        parts = []
+        for start in range(0, len(patches), size):
+            rows = padded(np.arange(len(patches))[start : start + size], size)
+            seen = occluder.see(backbone, patches[rows], cells[rows])
+            parts.append(np.asarray(occluder.features(backbone, seen, nothing).pooled)[0])
+        return devices.replicate(np.concatenate(parts)[: len(patches)])
 
-    by_backbone = itertools.cycle(map(pooled, range(len(occluder.backbones))))
-    return np.stack([patch_logits(members.head, next(by_backbone)) for members in trained.folds], axis=1)
+    by_model = zip(trained.folds, occluder.for_each_model(list(map(pooled, occluder.backbones))), strict=True)
+    return np.stack([patch_logits(members.head, features) for members, features in by_model], axis=1)
 
 
 def _patch_doubt(occluder: Occluder, picture_size: Size) -> Float[np.ndarray, "height width"]:

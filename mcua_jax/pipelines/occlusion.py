@@ -1,9 +1,9 @@
 """How a branch's logits change when a region is left out of its features. The backbone runs once for all regions."""
 
-import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,6 @@ from mcua_jax.pipelines.feature_maps import Frame
 from mcua_jax.run import MODEL_AXIS, Logits
 from mcua_jax.tiling import Size
 from mcua_jax.training.batches import padded
-from mcua_jax.training.scoring import score_batch
 
 Cells = Int[np.ndarray, "height width"]  # the number of each pixel's cell, from 1, or 0 outside the picture
 NO_CELL = -1
@@ -35,10 +34,17 @@ def cell_numbers(model: BranchModel, picture_size: Size, grid: tuple[int, int]) 
     left, top, width, height = content_box(picture_size, branch.frame, branch.keep_aspect)
     numbers = np.arange(1, math.prod(grid) + 1, dtype=np.int32).reshape(grid)
     cells = np.zeros(branch.frame[::-1], np.int32)
-    cells[top : top + height, left : left + width] = Image.fromarray(numbers).resize(
-        (width, height), Image.Resampling.NEAREST
-    )
+    over_picture = Image.fromarray(numbers).resize((width, height), Image.Resampling.NEAREST)
+    cells[top : top + height, left : left + width] = over_picture
     return cells
+
+
+class Seen(NamedTuple):
+    """Some patches in one backbone: its input, the blocks' outputs by their numbers, and each pixel's cell."""
+
+    inputs: Float[Array, "patch side side 3"]
+    outputs: dict[int, Array]
+    cells: Float[Array, "patch side side"]
 
 
 @dataclass(frozen=True)
@@ -56,54 +62,54 @@ class Occluder:
         count = 1 if self.trained.model.backbone.module.is_frozen else len(self.trained.folds)
         return [self.trained.backbones.of_fold(place) for place in range(count)]
 
-    def outputs(self, patches: Float[Array, "patch side side 3"], place: int) -> list[Array]:
-        """The first block's input and then every block's output, in the backbone at this place."""
-        run = jax.jit(_block_outputs, static_argnames="model", out_shardings=devices.replicated())
-        return run(self.trained.model, self.backbones[place], patches)
-
-    @cached_property
-    def plain_outputs(self) -> list[list[Array]]:
-        """For each backbone, those of the frame's plain view."""
-        return self._of_view(0)[0]
+    def for_each_model[T](self, by_backbone: list[T]) -> list[T]:
+        return by_backbone * (len(self.trained.folds) // len(by_backbone))
 
     def cut(self, stride: int, view: int = 0) -> tuple[Array, Array]:
         """The frame's patches, and the cells of their pixels."""
-        return jax.jit(_cut, static_argnames=("model", "stride"))(
-            self.trained.model, stride, self.frame, self.cells, view
-        )
+        cut = jax.jit(_cut, static_argnames=("model", "stride"))
+        return cut(self.trained.model, stride, self.frame, self.cells, view)
 
-    def _of_view(self, view: int) -> tuple[list[list[Array]], Array]:
-        patches, cells = self.cut(self.trained.model.branch.context_stride, view)
-        return [self.outputs(patches, place) for place in range(len(self.backbones))], cells
+    def see(self, backbone: Variables, patches: Array | np.ndarray, cells: Array | np.ndarray) -> Seen:
+        run = jax.jit(_see, static_argnames="model", out_shardings=devices.replicated())
+        return run(self.trained.model, backbone, patches, cells)
 
-    def features(self, outputs: list[Array], cells: Array, hidden: Int[np.ndarray, " row"], place: int) -> Features:
+    @cached_property
+    def plain_view(self) -> Seen:
+        """In the first backbone."""
+        return self.see(self.backbones[0], *self.cut(self.trained.model.branch.context_stride))
+
+    def features(self, backbone: Variables, seen: Seen, hidden: Int[np.ndarray, " row"]) -> Features:
         """A row for each of the `hidden` cells."""
         run = jax.jit(_features_without, static_argnames="model", out_shardings=devices.replicated())
-        return run(self.trained.model, self.backbones[place], outputs, cells, hidden)
+        return run(self.trained.model, backbone, self._needed(seen), hidden)
+
+    def _needed(self, seen: Seen) -> Seen:
+        """With only the outputs that features are made of."""
+        module = self.trained.model.backbone.module
+        return seen._replace(
+            outputs={number: seen.outputs[number] for number in (*module.taps, len(module.blocks) - 1)}
+        )
+
+    def _view(self, place: int, view: int) -> Seen:
+        if place == view == 0:
+            return self.plain_view
+        patches, cells = self.cut(self.trained.model.branch.context_stride, view)
+        return self._needed(self.see(self.backbones[place], patches, cells))
 
     def logits(self, hidden: Int[np.ndarray, " row"], views: int) -> Logits:
         """Of every model, with a row for each of the `hidden` cells."""
-        model = self.trained.model
-        by_view = [(self.plain_outputs, self.cut(model.branch.context_stride)[1]), *map(self._of_view, range(1, views))]
+        seen = [[self._view(place, view) for view in range(views)] for place in range(len(self.backbones))]
         batches = []
         for start in range(0, len(hidden), self.size):
             batch = padded(hidden[start : start + self.size], self.size)
-            by_backbone = [
-                jax.tree.map(
-                    _joined, *(self.features(outputs[place], cells, batch, place) for outputs, cells in by_view)
-                )
-                for place in range(len(self.backbones))
-            ]
-            by_model = []
-            for members, features in zip(self.trained.folds, itertools.cycle(by_backbone), strict=False):
-                by_model.append(score_batch(model, members, views, features, None))
-                by_model[-1].features[model.branch.name] = features.mean()[: self.size, None]
+            features = []
+            for backbone, by_view in zip(self.backbones, seen, strict=True):
+                parts = [self.features(backbone, view, batch) for view in by_view]
+                features.append(jax.tree.map(lambda *rows: jnp.concatenate(rows), *parts))
+            by_model = self.trained.score_features(self.for_each_model(features), views, None, means=True)
             batches.append(Logits.join(by_model, MODEL_AXIS))
         return Logits.join(batches)[: len(hidden)]
-
-
-def _joined(*views: Array) -> Array:
-    return jnp.concatenate(views)
 
 
 def _cut(model: BranchModel, stride: int, frame: Array, cells: Array, view: Int[Array, ""]) -> tuple[Array, Array]:
@@ -112,36 +118,31 @@ def _cut(model: BranchModel, stride: int, frame: Array, cells: Array, view: Int[
     return both[..., :3], both[..., 3]
 
 
-def _block_outputs(model: BranchModel, variables: Variables, patches: Float[Array, "patch side side 3"]) -> list[Array]:
+def _see(model: BranchModel, variables: Variables, patches: Float[Array, "patch side side 3"], cells: Array) -> Seen:
     backbone = model.backbone.bind(variables)
-    outputs = [backbone.normalise(patches).maps]
-    for block in backbone.blocks:
-        outputs.append(call_with_key(block, outputs[-1], None))
-    return outputs
+    x = inputs = backbone.normalise(patches).maps
+    outputs = {}
+    for number, block in enumerate(backbone.blocks):
+        x = outputs[number] = call_with_key(block, x, None)
+    return Seen(inputs, outputs, cells)
 
 
-def _features_without(
-    model: BranchModel,
-    variables: Variables,
-    outputs: list[Array],
-    cells: Float[Array, "patch side side"],
-    hidden: Int[Array, " row"],
-) -> Features:
+def _features_without(model: BranchModel, variables: Variables, seen: Seen, hidden: Int[Array, " row"]) -> Features:
     backbone = model.backbone.bind(variables)
-
-    blocks, last = backbone.blocks, len(backbone.blocks) - 1
-    inputs, *by_block = outputs
+    blocks = backbone.blocks
+    inputs, outputs, cells = seen
 
     def from_maps(cell: Int[Array, ""]) -> Activations:
-        kept = {number: _left_out(blocks[number], by_block[number], cells == cell) for number in {*backbone.taps, last}}
-        return Activations(kept[last], tuple(blocks[number].pool(kept[number]) for number in backbone.taps))
+        kept = {number: _left_out(blocks[number], output, cells == cell) for number, output in outputs.items()}
+        pooled = tuple(blocks[number].pool(kept[number]) for number in backbone.taps)
+        return Activations(kept[len(blocks) - 1], pooled)
 
     def from_pixels(cell: Int[Array, ""]) -> Activations:
         painted = jnp.where((cells == cell)[..., None], inputs.mean((0, 1, 2)), inputs)
         return backbone.run_trained(backbone.run_frozen(Activations(painted)))
 
     # An output without rows and columns has no region to leave out, so that backbone runs again for each cell.
-    has_maps = all(min(blocks[number].as_maps(by_block[number]).shape[1:3]) > 1 for number in backbone.taps)
+    has_maps = all(min(blocks[number].as_maps(outputs[number]).shape[1:3]) > 1 for number in backbone.taps)
     without = from_maps if has_maps else from_pixels
     features = jax.lax.map(lambda cell: model.as_features(without(cell), images=1), hidden)
     return jax.tree.map(lambda rows: rows[:, 0], features)
