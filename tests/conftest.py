@@ -23,10 +23,16 @@ from mcua_jax.uncertainty.scores import SCORES
 
 # Several test processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# The tests' programs are small and run briefly, so compiling them well would cost more than it gains.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Most programs here run briefly, so compiling them well costs more than it gains. The slow tests' run longer."""
+    level = 0 if config.option.markexpr == "not slow" else 1
+    os.environ.setdefault(
+        "XLA_FLAGS", f"--xla_backend_optimization_level={level} --xla_llvm_disable_expensive_passes=true"
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -24,6 +24,7 @@ BRIEF = {
     "context.clean_views": 1,
     "context.augmented_views": 0,
     "test_views": 1,
+    "final_model": False,
 }
 
 
@@ -47,7 +48,7 @@ def test_mcua_runs_at_full_network_size(tmp_path):
 @pytest.mark.parametrize("preset", sorted(set(preset_names()) - {"mcua", "demo"}))
 def test_a_preset_runs_end_to_end(preset, tmp_path):
     """At a seventh of the size, with each branch's first and last member, and ResNet-18 for the deep CNNs."""
-    config = load_config(preset, BRIEF)
+    config = load_config(preset, BRIEF | {"final_model": preset == "3enet_b"})
 
     def shrunk(branch):
         size = branch.size and tuple(round(side / 7) if side != 296 else 40 for side in branch.size)

@@ -11,6 +11,7 @@ from mcua_jax.config import hub_name
 from mcua_jax.errors import UserError
 from mcua_jax.progress import log
 
+_DAY_SECONDS = 24 * 3600
 _INDEX = ".index.json"  # lists the shards of a large checkpoint
 _USUAL_NAMES = ("model.safetensors", f"model.safetensors{_INDEX}", "pytorch_model.bin", f"pytorch_model.bin{_INDEX}")
 Find = Callable[[str], Path | None]
@@ -71,7 +72,7 @@ def _from_hub(name: str) -> Path:
                 return Path(cached)
         for usual in _USUAL_NAMES:
             with suppress(errors.RemoteEntryNotFoundError):
-                return Path(huggingface_hub.hf_hub_download(repository, usual, revision=revision))
+                return _download(repository, usual, revision)
     except (OSError, errors.HFValidationError) as error:
         raise UserError(
             f"The weights {name!r} are not a local path and could not be had from the Hugging Face hub "
@@ -79,6 +80,14 @@ def _from_hub(name: str) -> Path:
             "or set --config.branches.N.weights to a local copy."
         ) from error
     raise _no_weights(name)
+
+
+def _download(repository: str, file: str, revision: str | None) -> Path:
+    from huggingface_hub import constants, hf_hub_download
+
+    # Mirrors are often given an all but endless HF_HUB_ETAG_TIMEOUT, on which the hub's HTTP client overflows.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _DAY_SECONDS)
+    return Path(hf_hub_download(repository, file, revision=revision))
 
 
 def _in_same_commit(name: str, weights: Path, file: str) -> Path | None:
@@ -92,7 +101,7 @@ def _in_same_commit(name: str, weights: Path, file: str) -> Path | None:
     if cached is not None:
         return Path(cached) if isinstance(cached, str) else None
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, file, revision=commit))
+        return _download(repository, file, commit)
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.LocalEntryNotFoundError:
