@@ -140,10 +140,12 @@ def test_missing_shards_are_fetched_from_the_commit_of_their_index(cached_model,
     index.rename(cached_model("lab/large") / index.name)
 
     def download(repository, file, revision):
+        assert 1000 * constants.HF_HUB_ETAG_TIMEOUT < 2**31, "the wait for a connection would overflow"
         if (repository, revision) != ("lab/large", COMMIT) or not (remote / file).exists():
             raise huggingface_hub.errors.LocalEntryNotFoundError(file)
         return remote / file
 
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     np.testing.assert_equal(load_pretrained("lab/large").tensors, tensors)
 
