@@ -85,7 +85,7 @@ def _from_hub(name: str) -> Path:
 def _download(repository: str, file: str, revision: str | None) -> Path:
     from huggingface_hub import constants, hf_hub_download
 
-    # Mirrors are often given an all but endless HF_HUB_ETAG_TIMEOUT, on which the hub's HTTP client overflows.
+    # The hub's HTTP client overflows on a timeout of over 24 days, and this setting outranks any argument.
     constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _DAY_SECONDS)
     return Path(hf_hub_download(repository, file, revision=revision))
 
